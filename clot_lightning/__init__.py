@@ -1,0 +1,1 @@
+"""Guided Attention-MIL for stroke clots."""

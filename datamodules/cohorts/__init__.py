@@ -1,0 +1,1 @@
+"""Who is studied: slides, patients, centers, labels and outlines."""

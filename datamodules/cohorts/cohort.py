@@ -1,0 +1,97 @@
+"""The record of a slide, and what every cohort offers."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from datamodules.cohorts.spelling import one_spelling
+from datamodules.errors import UserError, listing
+from datamodules.slides.outlines import Outlines
+from datamodules.task import Task
+
+
+@dataclass(frozen=True)
+class Slide:
+    slide_id: str
+    patient_id: str
+    labels: tuple[str, ...] = ()
+    center: str = ""
+    split: str | None = None
+    group: str = ""
+    """Slides of one group stay on one side of a split, as those of one patient do."""
+    path: Path | None = None
+    """None if the file is not at hand."""
+    folders: tuple[Path, ...] = ()
+    """Where the file was looked for."""
+    mpp: float | None = None
+    """From the sheet, where it overrides the file's; once the header is read, the value in force."""
+    fallback_mpp: float | None = None
+    outlines: Outlines | None = None
+    fingerprint: str = ""
+    scanner: str = ""
+    pixels: int = 0
+
+    @property
+    def label(self) -> str:
+        return "|".join(self.labels)
+
+
+@dataclass
+class Roster:
+    """A cohort's slides, and what its user should hear before any work starts."""
+
+    slides: list[Slide]
+    notes: list[str] = field(default_factory=list)
+
+
+class Cohort(ABC):
+    """A source of labelled slides. Subclasses read one layout each."""
+
+    positive: str | None = None
+    multilabel: bool = False
+
+    @abstractmethod
+    def read(self) -> Roster:
+        """Lists the slides without opening them."""
+
+    def task(self, slides: list[Slide]) -> Task:
+        return Task.from_labels((slide.labels for slide in slides), self.positive, self.multilabel)
+
+
+def unify(slides: list[Slide]) -> list[Slide]:
+    """Gives each class, patient and center one spelling, whatever letter case its rows use."""
+    label = one_spelling(name for slide in slides for name in slide.labels)
+    patient = one_spelling(slide.patient_id for slide in slides)
+    center = one_spelling(slide.center for slide in slides)
+    return [
+        replace(
+            slide,
+            labels=tuple(sorted({label[name] for name in slide.labels})),
+            patient_id=patient[slide.patient_id],
+            center=center[slide.center],
+        )
+        for slide in slides
+    ]
+
+
+class Union(Cohort):
+    """Several cohorts as one. The same patient id in two of them counts as one patient.
+
+    Args:
+        cohorts: The parts.
+        positive: The positive class of a binary task. Left out, it is the first that a part names.
+    """
+
+    def __init__(self, cohorts: list[Cohort], positive: str | int | None = None) -> None:
+        self.cohorts = cohorts
+        named = [name for name in (positive, *(cohort.positive for cohort in cohorts)) if name is not None]
+        self.positive = str(named[0]) if named else None
+        self.multilabel = any(cohort.multilabel for cohort in cohorts)
+
+    def read(self) -> Roster:
+        rosters = [cohort.read() for cohort in self.cohorts]
+        slides = [slide for roster in rosters for slide in roster.slides]
+        if repeated := [name for name, count in Counter(s.slide_id.casefold() for s in slides).items() if count > 1]:
+            raise UserError(f"These slide ids are in more than one cohort of the union: {listing(repeated)}.")
+        return Roster(unify(slides), [note for roster in rosters for note in roster.notes])

@@ -1,0 +1,35 @@
+"""Names as people type them."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from difflib import SequenceMatcher
+from itertools import combinations
+
+
+def one_spelling(names: Iterable[str]) -> dict[str, str]:
+    """Maps names that differ only in letter case to their most common spelling."""
+    counts = Counter(names)
+    chosen = {name.casefold(): name for name in sorted(counts, key=lambda name: (counts[name], name))}
+    return {name: chosen[name.casefold()] for name in counts}
+
+
+def likely_typos(names: Iterable[str]) -> list[tuple[str, str]]:
+    """Pairs such as `tumor` and `tumour`, but not `stage II` and `stage III` or `ER+` and `ER-`."""
+    return [(first, second) for first, second in combinations(sorted(set(names)), 2) if _alike(first, second)]
+
+
+def _alike(first: str, second: str) -> bool:
+    words, others = (re.split(r"(?<=\w)[\s_-]+(?=\w)", name.casefold()) for name in (first, second))
+    if "".join(words) == "".join(others):
+        return True
+    return len(words) == len(others) and all(
+        word == other
+        or (
+            (word + other).isalpha()
+            and min(len(word), len(other)) >= 5
+            and abs(len(word) - len(other)) <= 1
+            and SequenceMatcher(None, word, other).ratio() > 0.8
+        )
+        for word, other in zip(words, others, strict=True)
+    )

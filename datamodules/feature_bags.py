@@ -1,0 +1,172 @@
+"""Bags of features from frozen encoders."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from datamodules.bag import Bag
+from datamodules.bag_data import BagData, Skipped
+from datamodules.cohorts.cohort import Slide
+from datamodules.errors import UserError, listing
+from datamodules.features.catalog import Catalog
+from datamodules.features.encoders import Encoder, as_encoder
+from datamodules.features.extraction import Extraction, default_batch_size, is_stored
+from datamodules.features.function import PatchFunction
+from datamodules.features.precision import asks_full_precision, encoder_dtype
+from datamodules.features.store import Entry, Store
+from datamodules.slides.formats import open_slide
+from datamodules.slides.patches import read_patches
+from datamodules.slides.reader import plausible_mpp
+from datamodules.slides.tiling import Grid, Tiling
+from datamodules.threads import granted_cores
+
+_NOTABLE_SCALE = 1.25
+
+
+class FeatureBags(BagData):
+    """Encodes each slide once, keeps the features in a store, and trains on them.
+
+    Args:
+        tiling: How a slide is cut into patches.
+        encoders: timm names or encoders with options. Several are concatenated. Left out: `resnet18.tv_in1k`.
+        extras: Patch functions whose values reach the model by name, beside the features.
+        store: The folder of features, which experiments share.
+        batch_size: Patches encoded at a time. Lower it if the device runs out of memory.
+        workers: Decoders per device. Left out, it follows the cores granted.
+    """
+
+    def __init__(
+        self,
+        tiling: Tiling | None = None,
+        encoders: list[PatchFunction | str] | None = None,
+        extras: list[PatchFunction] | None = None,
+        store: str = "store",
+        batch_size: int | None = None,
+        workers: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.tiling = tiling or Tiling()
+        self.encoders = [as_encoder(encoder) for encoder in encoders or ["resnet18.tv_in1k"]]
+        self.extras = extras or []
+        self.store_path, self.batch_size, self.workers = store, batch_size, workers
+
+    @cached_property
+    def store(self) -> Store:
+        return Store(self.store_path)
+
+    @property
+    def functions(self) -> list[PatchFunction]:
+        return [*self.encoders, *self.extras]
+
+    def entry(self, slide: Slide) -> Entry:
+        return self.store.entry(slide, self.tiling, asks_full_precision(self.precision))
+
+    def identify(self, slides: Sequence[Slide]) -> tuple[list[Slide], Skipped]:
+        headers, skipped = Catalog(self.store.root).headers(slides)
+        known = [
+            replace(
+                slide,
+                fingerprint=header.fingerprint,
+                mpp=slide.mpp or plausible_mpp(header.stated_mpp) or slide.fallback_mpp,
+                scanner=header.scanner,
+                pixels=header.pixels,
+            )
+            for slide in slides
+            if (header := headers.get(slide.slide_id))
+        ]
+        if self.tiling.mpp is not None and (unscaled := [slide.slide_id for slide in known if slide.mpp is None]):
+            stated = {name: headers[name].stated_mpp for name in unscaled}
+            causes = (f"{name} ({f'states {mpp:.4g}' if mpp else 'states none'})" for name, mpp in stated.items())
+            raise UserError(
+                f"Tiling at {self.tiling.mpp} microns per pixel needs each slide's own mpp, and these have no "
+                f"plausible one: {listing(causes)}. Give it in an `mpp` column of the label sheet, or for all of them "
+                "with --cohort.mpp. Or read native pixels with --data.tiling.mpp null."
+            )
+        return known, skipped
+
+    def remarks(self, slides: Sequence[Slide]) -> list[str]:
+        scales = {slide.slide_id: slide.mpp for slide in slides if slide.mpp}
+        if self.tiling.mpp is None:
+            low, high = min(scales.values(), default=1), max(scales.values(), default=1)
+            mixed = f"Slides range from {low:.3g} to {high:.3g} mpp and are read as they are. Set data.tiling.mpp."
+            return [mixed] if high > _NOTABLE_SCALE * low else []
+        coarse = [name for name, mpp in scales.items() if mpp > _NOTABLE_SCALE * self.tiling.mpp]
+        return [f"These slides are coarser than {self.tiling.mpp} mpp, and are enlarged: {listing(coarse)}."] * bool(
+            coarse
+        )
+
+    def feature_settings(self) -> list[dict[str, Any]]:
+        return [function.settings("") for function in self.functions]
+
+    def check_untouched(self, slides: Sequence[Slide]) -> None:
+        for encoder in self.encoders:
+            if isinstance(encoder, Encoder) and (seen := encoder.seen):
+                files, patients = set(seen["fingerprints"]), {name.casefold() for name in seen["patients"]}
+                if leaked := [
+                    s.slide_id for s in slides if s.fingerprint in files or s.patient_id.casefold() in patients
+                ]:
+                    raise UserError(
+                        f"The encoder {encoder.name} was trained on these test slides or their patients: "
+                        f"{listing(leaked)}. Test on others, or use an encoder that has not seen them."
+                    )
+
+    def unprepared(self, slides: Sequence[Slide]) -> list[Slide]:
+        return [slide for slide in slides if not is_stored(self.entry(slide), self.functions)]
+
+    def extraction(self, device: torch.device, ranks: int = 1) -> Extraction:
+        dtype = encoder_dtype(device, self.precision)
+        batch_size = self.batch_size or default_batch_size(device, self.tiling.patch_size)
+        threads = max(1, self.decoders(device, ranks))
+        return Extraction(self.tiling, self.functions, self.entry, device, dtype, batch_size, threads)
+
+    def extract(self, slides: Sequence[Slide], device: torch.device, ranks: int = 1, progress: bool = True) -> Skipped:
+        return self.extraction(device, ranks).run(slides, progress)
+
+    def lay_grids(self, slides: Sequence[Slide]) -> Skipped:
+        only_grids = replace(self.extraction(torch.device("cpu")), functions=[], threads=granted_cores())
+        return only_grids.run(slides, progress=False)
+
+    def decoders(self, device: torch.device, ranks: int) -> int:
+        """On a CPU the encoder needs nearly all cores. On a GPU decoding does."""
+        if self.workers is not None:
+            return self.workers
+        cores = granted_cores() // ranks
+        return cores // 8 if device.type == "cpu" else min(16, max(1, cores - 1))
+
+    def grid(self, slide: Slide) -> Grid:
+        return self.entry(slide).grid()
+
+    def count_patches(self, slide: Slide) -> int:
+        return self.entry(slide).patch_count
+
+    def thumbnail(self, slide: Slide) -> Path:
+        return self.entry(slide).thumbnail
+
+    def files(self, slide: Slide) -> list[Path]:
+        entry = self.entry(slide)
+        return [entry.coords, *map(entry.file, self.functions)]
+
+    def patches(self, slide: Slide, rows: np.ndarray) -> np.ndarray | None:
+        if slide.path is None:
+            return None
+        grid, size = self.grid(slide), self.tiling.patch_size
+        with open_slide(slide.path) as reader:
+            return next(read_patches(reader, grid.coords[rows], grid.extent, size, grid.glass, len(rows)))
+
+    def read(self, slide: Slide) -> Bag:
+        entry = self.entry(slide)
+        grid = entry.grid()
+        parts = [torch.from_numpy(entry.rows(encoder)) for encoder in self.encoders]
+        extras = {
+            name: torch.from_numpy(column).float()
+            for function in self.extras
+            for name, column in zip(function.columns, entry.rows(function).T, strict=True)
+        }
+        features = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        return Bag(features, torch.from_numpy(grid.coords), grid.stride, extras, slides={slide.slide_id: len(features)})

@@ -1,0 +1,1 @@
+"""From patches to stored rows: patch functions, extraction and the store."""

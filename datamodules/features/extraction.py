@@ -1,0 +1,172 @@
+"""Fills the store. One decoding pass serves every patch function that a slide lacks, and runs ahead of them."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import torch
+from filelock import FileLock, Timeout
+from torch import Tensor
+from tqdm import tqdm
+
+from datamodules.cohorts.cohort import Slide
+from datamodules.errors import UnusableSlide, UserError
+from datamodules.features.function import Compute, Context, PatchFunction
+from datamodules.features.precision import autocast
+from datamodules.features.store import Entry
+from datamodules.files import remove_partials
+from datamodules.slides.formats import open_slide
+from datamodules.slides.patches import Map, read_patches
+from datamodules.slides.tiling import Tiling
+from datamodules.threads import prefetch
+
+# A CPU is fastest while a batch's activations stay in its cache; a GPU needs enough work per kernel.
+_BATCH_PIXELS = {"cpu": 16 * 224 * 224, "gpu": 256 * 224 * 224}
+
+
+def default_batch_size(device: torch.device, patch_size: int) -> int:
+    return max(1, min(512, _BATCH_PIXELS["cpu" if device.type == "cpu" else "gpu"] // patch_size**2))
+
+
+def is_stored(entry: Entry, functions: Sequence[PatchFunction]) -> bool:
+    return entry.has_grid and (all(entry.file(f).exists() for f in functions) or entry.patch_count == 0)
+
+
+@dataclass
+class _Start:
+    slide: Slide
+    entry: Entry
+    functions: list[PatchFunction]
+    count: int
+    context: Context
+
+
+@dataclass
+class _End:
+    slide: Slide
+    lock: FileLock
+    fault: UnusableSlide | None
+
+
+# None is a pause while another process holds a slide; it lets the reading thread stop on Ctrl-C.
+Events = Generator[_Start | Tensor | _End | None, None, None]
+
+
+@dataclass
+class Extraction:
+    """Several processes may run this on one store: each takes the next slide that nobody holds."""
+
+    tiling: Tiling
+    functions: Sequence[PatchFunction]
+    entry_of: Callable[[Slide], Entry]
+    device: torch.device
+    dtype: torch.dtype
+    batch_size: int
+    threads: int
+
+    def run(self, slides: Sequence[Slide], progress: bool = True) -> dict[str, str]:
+        """Returns the reason for each slide that could not be decoded."""
+        load = cache(lambda function: function.load(self.device))
+        faults = {}
+        # Large slides first, so that processes finish together.
+        slides = sorted(slides, key=lambda slide: -slide.pixels)
+        with (
+            tqdm(desc="Encoding", total=len(slides), unit="slide", disable=None if progress else True) as bar,
+            ExitStack() as locks,
+            ThreadPoolExecutor(self.threads) as pool,
+            closing(self._read(slides, pool.map if self.threads > 1 else map, locks)) as reading,
+            closing(prefetch(reading, 4)) as events,
+        ):
+            for event in filter(None, events):
+                end = self._encode(event, events, load, bar) if isinstance(event, _Start) else event
+                assert isinstance(end, _End)
+                end.lock.release()
+                if end.fault:
+                    faults[end.slide.slide_id] = str(end.fault)
+                bar.update()
+        return faults
+
+    def trial(self, slide: Slide, batches: int = 4) -> tuple[float, int]:
+        """Seconds and stored bytes per patch, from a few batches of a slide that has its grid."""
+        assert slide.path is not None
+        entry, size = self.entry_of(slide), self.tiling.patch_size
+        grid, computes = entry.grid(), [function.load(self.device) for function in self.functions]
+        coords = np.resize(grid.coords, (batches * self.batch_size, 2))
+        with open_slide(slide.path) as reader, torch.no_grad(), autocast(self.device, self.dtype):
+            clock = time.perf_counter()
+            pixels = list(read_patches(reader, coords, grid.extent, size, grid.glass, self.batch_size))
+            reading = (time.perf_counter() - clock) / len(coords) / self.threads
+            for batch in pixels:  # only the last, warm batch counts
+                clock = time.perf_counter()
+                rows = [compute(torch.from_numpy(batch).to(self.device), Context()).cpu() for compute in computes]
+            encoding = (time.perf_counter() - clock) / self.batch_size
+        return max(reading, encoding), sum(part.shape[1] for part in rows) * (4 if entry.full_precision else 2)
+
+    def _read(self, slides: Sequence[Slide], parallel_map: Map, locks: ExitStack) -> Events:
+        waiting = deque(slides)
+        while waiting:
+            slide = waiting.popleft()
+            entry = self.entry_of(slide)
+            lock = entry.lock()
+            try:
+                locks.enter_context(lock.acquire(timeout=0.05))
+            except Timeout:
+                waiting.append(slide)  # its holder may yet die
+                yield None
+                continue
+            fault = None
+            try:
+                if not is_stored(entry, self.functions):
+                    yield from self._read_slide(slide, entry, parallel_map)
+            except UnusableSlide as error:
+                fault = error
+            yield _End(slide, lock, fault)
+
+    def _read_slide(self, slide: Slide, entry: Entry, parallel_map: Map) -> Iterator[_Start | Tensor]:
+        if slide.path is None:
+            raise UserError(f"The store lacks these features of {slide.slide_id}, and its slide file is not at hand.")
+        remove_partials(entry.folder)
+        with open_slide(slide.path) as reader:
+            if not entry.has_grid:
+                entry.save_grid(*self.tiling.lay(reader, slide.mpp, parallel_map))
+            grid, size = entry.grid(), self.tiling.patch_size
+            missing = [function for function in self.functions if not entry.file(function).exists()]
+            if not missing or not len(grid.coords):
+                return
+            context = Context(grid.mpp and grid.mpp * grid.extent / size, grid.glass, slide.center)
+            yield _Start(slide, entry, missing, len(grid.coords), context)
+            for batch in read_patches(
+                reader, grid.coords, grid.extent, size, grid.glass, self.batch_size, parallel_map
+            ):
+                patches = torch.from_numpy(batch)
+                yield patches.pin_memory() if self.device.type == "cuda" else patches
+
+    def _encode(self, start: _Start, events: Events, load: Callable[[PatchFunction], Compute], bar: tqdm) -> _End:
+        computes = [load(function) for function in start.functions]
+        stored_as = torch.float32 if start.entry.full_precision else torch.float16
+        done = 0
+        with suppress(UnusableSlide), ExitStack() as files, torch.no_grad(), autocast(self.device, self.dtype):
+            writers = [files.enter_context(start.entry.writer(f, start.count)) for f in start.functions]
+            while isinstance(event := next(events), Tensor):
+                patches = event.to(self.device, non_blocking=True)
+                for function, compute, append in zip(start.functions, computes, writers, strict=True):
+                    rows = compute(patches, start.context).to(stored_as).cpu()
+                    if not rows.isfinite().all():
+                        raise UserError(
+                            f"{function.name} gave a feature that is not finite on {start.slide.slide_id}. "
+                            "Check its weights, or try --trainer.precision 32."
+                        )
+                    append(rows.numpy())
+                done += len(patches)
+                bar.set_postfix_str(f"{done:,}/{start.count:,} patches", refresh=False)
+                bar.update(0)
+            assert isinstance(event, _End)
+            if event.fault:
+                raise event.fault  # discards the partial files
+        assert isinstance(event, _End)
+        return event

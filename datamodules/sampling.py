@@ -1,0 +1,70 @@
+"""Which bags each rank sees, and when."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from datamodules.errors import UserError
+
+# Steps whose bags are sorted by size together. More would balance better, and shuffle less.
+_SORTED_STEPS = 16
+
+
+@dataclass
+class Sampling:
+    """How training bags are drawn.
+
+    Args:
+        classes: `natural` shows each bag once an epoch. `balanced` draws bags so that each label is equally likely.
+            `alternating` takes the labels in turn, so that every step of several bags holds different ones.
+        bags_per_step: Bags in one step of one device.
+        max_patches: Trains on a fresh random subset of this many patches from each bag. Evaluation uses all.
+    """
+
+    classes: Literal["natural", "balanced", "alternating"] = "natural"
+    bags_per_step: int = 1
+    max_patches: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.bags_per_step < 1 or (self.max_patches is not None and self.max_patches < 1):
+            raise UserError("model.sampling.bags_per_step and max_patches must be 1 or more.")
+
+    def steps(self, labels: Sequence[str], sizes: Sequence[int], together: int, rng: np.random.Generator) -> np.ndarray:
+        """An epoch's bag indices, as steps × `bags_per_step`.
+
+        Each run of `together` steps makes one update, shared between ranks or accumulated. Ranks wait for each
+        other, so such a run holds bags of like size, and the last is filled up with repeats.
+        """
+        per_update = together * self.bags_per_step
+        order = np.resize(self._draw(labels, rng), -(-len(labels) // per_update) * per_update)
+        steps = order.reshape(-1, self.bags_per_step)
+        if together == 1:
+            return steps
+        work = np.minimum(sizes, self.max_patches or max(sizes))[steps].sum(1)
+        by_size = np.lexsort((work, np.arange(len(steps)) // (_SORTED_STEPS * together)))
+        return rng.permutation(steps[by_size].reshape(-1, per_update)).reshape(steps.shape)
+
+    def _draw(self, labels: Sequence[str], rng: np.random.Generator) -> np.ndarray:
+        if self.classes == "natural":
+            return rng.permutation(len(labels))
+        counts = Counter(labels)
+        if self.classes == "balanced":
+            return rng.choice(len(labels), len(labels), p=[1 / counts[label] / len(counts) for label in labels])
+        members = [rng.permutation(np.flatnonzero(np.array(labels) == label)) for label in sorted(counts)]
+        return np.stack([np.resize(rows, len(labels) + self.bags_per_step) for rows in members], 1).ravel()
+
+
+def share_out(sizes: Sequence[int], ranks: int) -> list[list[int]]:
+    """Each rank's bags for evaluation, about equal in work.
+
+    A rank without any would leave its loop early and never join the gathering, so it repeats the smallest.
+    """
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    work = np.zeros(ranks)
+    for index in np.argsort(np.negative(sizes), kind="stable").tolist():
+        shares[work.argmin()].append(index)
+        work[work.argmin()] += sizes[index]
+    return [sorted(share) or [int(np.argmin(sizes))] for share in shares]

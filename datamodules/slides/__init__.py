@@ -1,0 +1,1 @@
+"""From a slide file to patches: reading, tissue, tiling and outlines."""

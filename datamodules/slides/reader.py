@@ -1,0 +1,98 @@
+"""The small interface behind which every slide format is read: levels made of tiles."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from datamodules.errors import UnusableSlide
+
+TIFF_SUFFIXES = (".ome.tiff", ".ome.tif", ".svs", ".tiff", ".tif", ".btf", ".ndpi")
+PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
+OPENSLIDE_FORMATS = {".dcm": "DICOM", ".mrxs": "MIRAX", ".scn": "Leica", ".bif": "Ventana", ".vms": "Hamamatsu VMS"}
+SLIDE_SUFFIXES = (*TIFF_SUFFIXES, *PICTURE_SUFFIXES, *OPENSLIDE_FORMATS)
+
+MPP_RANGE = (0.05, 20.0)
+MAX_SIDE = 2_000_000
+MAX_TILE_PIXELS = 170_000_000
+# Scanners' nominal factors are off by this much: a level of 4.01 serves a request for 4.
+_LEVEL_TOLERANCE = 1.02
+
+
+def plausible_mpp(mpp: float | str | None) -> float | None:
+    """Resolution tags often hold a screen's dpi or another unit. Such a value counts as missing."""
+    return float(mpp) if mpp is not None and MPP_RANGE[0] <= float(mpp) <= MPP_RANGE[1] else None
+
+
+@dataclass(frozen=True)
+class Level:
+    width: int
+    height: int
+    downsample: float
+    tile_width: int
+    tile_height: int
+
+
+def downsample_of(size: Sequence[int], full: Sequence[int]) -> float:
+    """A level's factor. Its size is rounded to whole pixels, so 4.0003 means 4, and using 4.0003 would drift."""
+    ratio = max(full) / max(size)
+    whole = max(1, round(ratio))
+    return whole if all(abs(side0 / whole - side) <= 1 for side, side0 in zip(size, full, strict=True)) else ratio
+
+
+class Reader(ABC):
+    """An open slide. `tile` may be called from several threads, but a reader must not cross a fork."""
+
+    path: Path
+    levels: list[Level]
+    stated_mpp: float | None = None
+    scanner: str = ""
+
+    @abstractmethod
+    def tile(self, level: int, column: int, row: int) -> np.ndarray | None:
+        """One tile as 8-bit RGB or RGBA, or None where the file stores nothing."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.levels[0].width, self.levels[0].height
+
+    def level_for(self, downsample: float) -> int:
+        """The coarsest level that still has the detail asked for."""
+        fine_enough = [i for i, level in enumerate(self.levels) if level.downsample <= downsample * _LEVEL_TOLERANCE]
+        return max(fine_enough, key=lambda index: self.levels[index].downsample, default=0)
+
+    def check_limits(self) -> None:
+        if max(self.size) > MAX_SIDE:
+            raise UnusableSlide(f"{self.path.name} has a side of {max(self.size):,} px; the limit is {MAX_SIDE:,}")
+        if any(level.tile_width * level.tile_height > MAX_TILE_PIXELS for level in self.levels):
+            raise UnusableSlide(
+                f"{self.path.name} stores over {MAX_TILE_PIXELS:,} pixels in one piece. "
+                "Convert it with `vips tiffsave IN OUT.tif --tile --pyramid --bigtiff --compression jpeg`"
+            )
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Turns whatever a parser or codec raises into a fault of the slide. Failures of the machine pass through."""
+    try:
+        yield
+    except (UnusableSlide, MemoryError):
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno is not None:
+            error.filename = error.filename or str(path)
+            raise
+        raise UnusableSlide(f"{path.name} cannot be decoded: {error}") from error

@@ -1,0 +1,111 @@
+"""TIFF slides: tiffslide knows the vendors' levels and metadata, and tifffile decodes single tiles."""
+
+import threading
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG
+from tiffslide import TiffSlide
+
+from datamodules.errors import UnusableSlide
+from datamodules.slides.reader import Level, Reader, blaming, downsample_of
+
+# Strips and NDPI's tiles are a few rows high. Stacked to this height, they are cheap to copy from.
+_MIN_TILE_HEIGHT = 128
+_JPEG = (COMPRESSION.JPEG, COMPRESSION.OJPEG, COMPRESSION.ALT_JPEG)
+_JPEG_2000 = (COMPRESSION.APERIO_JP2000_YCBC, COMPRESSION.APERIO_JP2000_RGB, COMPRESSION.JPEG2000)
+_END_OF_JPEG = b"\xff\xd9"
+
+
+class TiffReader(Reader):
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock = threading.Lock()
+        self._file = path.open("rb", buffering=0)
+        try:
+            self._read_header()
+        except BaseException:
+            self.close()
+            raise
+
+    def _read_header(self) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "hamamatsu-format")
+            slide = TiffSlide(self._file, tifffile_options={"name": self.path.name})
+            properties = slide.properties
+        tiff = slide.ts_tifffile
+        series = tiff.series[properties["tiffslide.series-index"]]
+        self._pages: list[Any] = [level.keyframe for level in series.levels]
+        self._check_pixels(self._pages[0])
+        self.stated_mpp = _ome_mpp(tiff.ome_metadata) if tiff.ome_metadata else properties["tiffslide.mpp-x"]
+        self.scanner = " ".join(str(properties.get(k) or "") for k in ("tiffslide.vendor", "aperio.ScanScope ID"))
+        self.scanner = self.scanner.strip()
+        self.levels = []
+        for page in self._pages:
+            size = page.imagewidth, page.imagelength
+            downsample = downsample_of(size, slide.dimensions)
+            if tiff.is_philips:  # its levels halve exactly, but keep some padding
+                downsample = 2 ** round(np.log2(downsample))
+            width, height = _segment_size(page)
+            self.levels.append(Level(*size, downsample, width, height * -(-_MIN_TILE_HEIGHT // height)))
+            if max(np.add(page.dataoffsets, page.databytecounts)) > tiff.filehandle.size:
+                raise UnusableSlide(f"{self.path.name} is cut short: its tiles lie past the end of the file")
+            page.init_decode()
+
+    def _check_pixels(self, page: Any) -> None:
+        decodes_to_rgb = page.photometric == PHOTOMETRIC.RGB or (
+            page.photometric == PHOTOMETRIC.YCBCR and page.compression in (*_JPEG, *_JPEG_2000)
+        )
+        if not decodes_to_rgb or page.dtype != np.uint8 or page.samplesperpixel not in (3, 4):
+            raise UnusableSlide(
+                f"{self.path.name} is not 8-bit RGB: it holds {page.samplesperpixel} channel(s) of "
+                f"{page.bitspersample}-bit {PHOTOMETRIC(page.photometric).name}"
+            )
+
+    def tile(self, level: int, column: int, row: int) -> np.ndarray | None:
+        page = self._pages[level]
+        width, height = _segment_size(page)
+        across, down = -(-page.imagewidth // width), -(-page.imagelength // height)
+        stacked = self.levels[level].tile_height // height
+        planes = 3 if page.planarconfig == PLANARCONFIG.SEPARATE else 1
+        if stacked == planes == 1:
+            return self._segment(page, row * across + column)
+        tile = np.full((stacked * height, width, 3 if planes == 3 else page.samplesperpixel), 255, np.uint8)
+        for plane in range(planes):
+            channels = slice(plane, plane + 1) if planes == 3 else slice(None)
+            for part in range(min(stacked, down - row * stacked)):
+                segment = self._segment(page, (plane * down + row * stacked + part) * across + column)
+                if segment is not None:
+                    tile[part * height : part * height + len(segment), : segment.shape[1], channels] = segment
+        return tile
+
+    def _segment(self, page: Any, index: int) -> np.ndarray | None:
+        with blaming(self.path):
+            if not page.databytecounts[index] or not page.dataoffsets[index]:
+                return None
+            with self._lock:
+                self._file.seek(page.dataoffsets[index])
+                data = self._file.read(page.databytecounts[index])
+            # libjpeg paints the rest of a cut-off tile grey instead of failing. NDPI's tiles have no end marker.
+            if page.compression == COMPRESSION.JPEG and not page.jpegheader and data.rfind(_END_OF_JPEG) < 0:
+                raise UnusableSlide(f"{self.path.name} cannot be decoded: JPEG tile {index} is cut short")
+            return page.decode(data, index, jpegtables=page.jpegtables, jpegheader=page.jpegheader)[0][0]
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _segment_size(page: Any) -> tuple[int, int]:
+    return (page.tilewidth, page.tilelength) if page.is_tiled else (page.imagewidth, page.rowsperstrip)
+
+
+def _ome_mpp(xml: str) -> float | None:
+    from xml.etree import ElementTree
+
+    pixels = ElementTree.fromstring(xml).find(".//{*}Pixels")
+    if pixels is None or "PhysicalSizeX" not in pixels.attrib:
+        return None
+    microns = {"nm": 1e-3, "µm": 1.0, "um": 1.0, "mm": 1e3, "cm": 1e4}.get(pixels.get("PhysicalSizeXUnit", "µm"))
+    return microns and float(pixels.attrib["PhysicalSizeX"]) * microns

@@ -1,0 +1,113 @@
+"""Lays a grid of patches over a slide's tissue."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from datamodules.errors import UnusableSlide, UserError
+from datamodules.slides.patches import Colour, Map, read_thumbnail
+from datamodules.slides.reader import Reader
+from datamodules.slides.tissue import glass_colour, tissue_mask
+
+MAX_PATCHES = 2_000_000
+_MAX_CELLS = 20_000_000
+_MASK_PIXELS_PER_PATCH = 6
+_THUMBNAIL_MIN_SIDE = 512
+_THUMBNAIL_MAX_PIXELS = 16_000_000
+# Resampling 257 px to 256 would only blur.
+_SCALE_TOLERANCE = 0.005
+
+
+@dataclass
+class Grid:
+    """A slide's patches. Lengths are level-0 pixels."""
+
+    coords: np.ndarray
+    """N × 2, (x, y) of each top-left corner, in row order."""
+    extent: int
+    stride: int
+    slide_size: tuple[int, int]
+    mpp: float | None = None
+    glass: Colour = (255, 255, 255)
+
+
+@dataclass
+class Tiling:
+    """How a slide is cut into patches. The grid starts at the slide's origin.
+
+    Args:
+        patch_size: A patch's side in pixels.
+        mpp: Microns per pixel of a patch: 0.5 is about 20x. `null` reads each slide's own pixels.
+        overlap: The share of its side that a patch has in common with the next.
+        min_tissue: The share of a patch that must be tissue.
+        drop_ink: Leaves out green and blue marker ink. Switch it off for stains with a strong blue or green.
+    """
+
+    patch_size: int = 256
+    mpp: float | None = 0.5
+    overlap: float = 0.0
+    min_tissue: float = 0.25
+    drop_ink: bool = True
+
+    def __post_init__(self) -> None:
+        for name, valid, wanted in (
+            ("patch_size", 8 <= self.patch_size <= 4096, "from 8 to 4096"),
+            ("mpp", self.mpp is None or 0.05 <= self.mpp <= 20, "from 0.05 to 20, or null"),
+            ("overlap", 0 <= self.overlap <= 0.9, "from 0 to 0.9"),
+            ("min_tissue", 0 <= self.min_tissue <= 1, "from 0 to 1"),
+        ):
+            if not valid:
+                raise UserError(f"data.tiling.{name} is {getattr(self, name)}, and must be {wanted}.")
+
+    def extent(self, slide_mpp: float | None) -> int:
+        """A patch's side in level-0 pixels."""
+        if self.mpp is None:
+            return self.patch_size
+        assert slide_mpp is not None
+        scale = self.mpp / slide_mpp
+        return max(1, round(self.patch_size * (round(scale) if _nearly_whole(scale) else scale)))
+
+    def lay(self, reader: Reader, mpp: float | None, parallel_map: Map = map) -> tuple[Grid, np.ndarray]:
+        """The patches on tissue, and the thumbnail on which it was found."""
+        extent = self.extent(mpp)
+        stride = max(1, round(extent * (1 - self.overlap)))
+        width, height = reader.size
+        xs, ys = np.arange(0, width, stride), np.arange(0, height, stride)
+        if len(xs) * len(ys) > _MAX_CELLS:
+            raise _too_many(reader)
+        wanted = min(extent / _MASK_PIXELS_PER_PATCH, max(width, height) / _THUMBNAIL_MIN_SIDE)
+        wanted = max(wanted, np.sqrt(width * height / _THUMBNAIL_MAX_PIXELS), 1)
+        thumbnail, downsample = read_thumbnail(reader, wanted, parallel_map)
+        glass = glass_colour(thumbnail)
+        tissue = coverage(tissue_mask(thumbnail, glass, self.drop_ink), downsample, xs, ys, extent)
+        rows, columns = np.nonzero(tissue >= self.min_tissue)
+        if len(rows) > MAX_PATCHES:
+            raise _too_many(reader)
+        thumbnail[cv2.inRange(thumbnail, np.zeros(3), np.zeros(3)) > 0] = glass
+        return Grid(np.stack([xs[columns], ys[rows]], 1), extent, stride, reader.size, mpp, glass), thumbnail
+
+
+def coverage(mask: np.ndarray, downsample: float, xs: np.ndarray, ys: np.ndarray, extent: int) -> np.ndarray:
+    """The share of each grid cell that lies on the mask, as rows × columns. Beyond the mask is nothing."""
+    sums = cv2.integral(mask)
+    side = max(1, round(extent / downsample))
+
+    def ends(starts: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+        first = np.rint(starts / downsample).astype(int)
+        return first.clip(0, length), (first + side).clip(0, length)
+
+    (left, right), (top, bottom) = ends(xs, mask.shape[1]), ends(ys, mask.shape[0])
+    bands = sums[bottom] - sums[top]
+    return (bands[:, right] - bands[:, left]) / np.float32(side * side)
+
+
+def _nearly_whole(scale: float) -> bool:
+    return abs(round(scale) / scale - 1) <= _SCALE_TOLERANCE
+
+
+def _too_many(reader: Reader) -> UnusableSlide:
+    return UnusableSlide(
+        f"{reader.path.name} is over the limit of {MAX_PATCHES:,} patches or {_MAX_CELLS:,} grid cells. "
+        "Raise data.tiling.patch_size or data.tiling.mpp"
+    )

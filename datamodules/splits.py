@@ -1,0 +1,150 @@
+"""Folds in which no patient, and no slide file under two names, is on two sides."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
+
+from datamodules.cohorts.cohort import Slide
+from datamodules.errors import UserError, listing
+from datamodules.task import Task, natural_order
+
+ROLES = ("train", "val", "test")
+Unit = list[Slide]
+
+
+@dataclass(frozen=True)
+class Fold:
+    name: str
+    train: list[Slide]
+    val: list[Slide]
+    test: list[Slide]
+
+    @property
+    def roles(self) -> dict[str, list[Slide]]:
+        return dict(zip(ROLES, (self.train, self.val, self.test), strict=True))
+
+    def without(self, slide_ids: Collection[str]) -> "Fold":
+        kept = ([slide for slide in slides if slide.slide_id not in slide_ids] for slides in self.roles.values())
+        return Fold(self.name, *kept)
+
+    def check(self, task: Task) -> list[str]:
+        """Refuses a fold that cannot be trained, and returns what a user should know about the others."""
+        notes = []
+        for role, slides in self.roles.items():
+            if not slides:
+                raise UserError(f"Fold {self.name} has no {role} slides. It needs more patients, or fewer folds.")
+            absent = [name for name in task.classes if not any(name in slide.labels for slide in slides)]
+            if absent and role == "train":
+                raise UserError(f"Fold {self.name} has no training slide of class {listing(absent)}.")
+            if absent:
+                notes.append(f"Fold {self.name} has no {role} slide of {listing(absent)}: its AUROC is undefined.")
+        return notes
+
+
+@dataclass
+class Split:
+    """How patients are divided.
+
+    Args:
+        method: `given` follows the sheet's `split` column. Left out, it is `given` if the sheet marks test slides,
+            else `kfold`.
+        folds: The number of folds of `kfold`.
+        val_fraction: The share of training patients that is held back to pick the epoch and the threshold.
+        seed: Independent of `seed_everything`, so that seeds and methods share folds.
+    """
+
+    method: Literal["given", "kfold", "leave-one-center-out"] | None = None
+    folds: int = 5
+    val_fraction: float = 0.2
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.folds < 2 or not 0 < self.val_fraction < 1:
+            raise UserError("split.folds must be 2 or more, and split.val_fraction between 0 and 1.")
+
+    def method_for(self, slides: Sequence[Slide]) -> str:
+        return self.method or ("given" if any(slide.split == "test" for slide in slides) else "kfold")
+
+    def make(self, slides: Sequence[Slide]) -> list[Fold]:
+        units = _inseparable_units(slides)
+        methods = {"given": self._given, "kfold": self._kfold, "leave-one-center-out": self._by_center}
+        return methods[self.method_for(slides)](units)
+
+    def _given(self, units: list[Unit]) -> list[Fold]:
+        if unmarked := [slide.slide_id for slide in _slides(units) if slide.split is None]:
+            raise UserError(f"The given split needs train, val or test in a `split` column for: {listing(unmarked)}.")
+        for unit in units:
+            if len({slide.split for slide in unit}) > 1:
+                raise UserError(
+                    "These slides share a patient or are the same file, but lie in different splits: "
+                    f"{listing(f'{slide.slide_id} ({slide.split})' for slide in unit)}. Put them in one."
+                )
+        train, val, test = ([unit for unit in units if unit[0].split == role] for role in ROLES)
+        if val:
+            return [Fold("given", _slides(train), _slides(val), _slides(test))]
+        return [self._with_validation("given", train, _slides(test))]
+
+    def _kfold(self, units: list[Unit]) -> list[Fold]:
+        parts: list[list[Unit]] = [[] for _ in range(self.folds)]
+        totals = [0] * self.folds
+        for stratum in self._strata(units):
+            counts = [0] * self.folds
+            for unit in sorted(stratum, key=len, reverse=True):
+                emptiest = min(range(self.folds), key=lambda part: (counts[part], totals[part]))
+                parts[emptiest].append(unit)
+                counts[emptiest] += len(unit)
+                totals[emptiest] += len(unit)
+        return [
+            self._with_validation(str(k), [unit for rest in parts if rest is not part for unit in rest], _slides(part))
+            for k, part in enumerate(parts)
+        ]
+
+    def _by_center(self, units: list[Unit]) -> list[Fold]:
+        slides = _slides(units)
+        if homeless := [slide.slide_id for slide in slides if not slide.center]:
+            raise UserError(f"leave-one-center-out needs a value in a `center` column for: {listing(homeless)}.")
+        # A patient seen at two centers trains in neither center's fold.
+        return [
+            self._with_validation(
+                center,
+                [unit for unit in units if all(slide.center != center for slide in unit)],
+                [slide for slide in slides if slide.center == center],
+            )
+            for center in sorted({slide.center for slide in slides}, key=natural_order)
+        ]
+
+    def _with_validation(self, name: str, units: list[Unit], test: list[Slide]) -> Fold:
+        train, val = [], []
+        for stratum in self._strata(units):
+            count = min(max(1, round(self.val_fraction * len(stratum))), len(stratum) - 1)
+            val += stratum[:count]
+            train += stratum[count:]
+        return Fold(name, _slides(train), _slides(val), test)
+
+    def _strata(self, units: list[Unit]) -> list[list[Unit]]:
+        """The units of each label, shuffled. The order of the sheet's rows plays no part."""
+        by_label = defaultdict(list)
+        for unit in sorted(units, key=lambda unit: unit[0].slide_id):
+            label = Counter(slide.labels for slide in unit).most_common(1)[0][0]
+            by_label[tuple(name.casefold() for name in label)].append(unit)
+        rng = np.random.default_rng(self.seed)
+        return [[group[i] for i in rng.permutation(len(group))] for _, group in sorted(by_label.items())]
+
+
+def _slides(units: list[Unit]) -> list[Slide]:
+    return sorted((slide for unit in units for slide in unit), key=lambda slide: slide.slide_id)
+
+
+def _inseparable_units(slides: Sequence[Slide]) -> list[Unit]:
+    """Slides that are linked, however indirectly, by a patient, a group or their content."""
+    linked = DisjointSet(range(len(slides)))
+    first_with: dict[tuple[str, str], int] = {}
+    for index, slide in enumerate(slides):
+        for key in (("patient", slide.patient_id), ("file", slide.fingerprint), ("group", slide.group)):
+            if key[1]:
+                linked.merge(index, first_with.setdefault(key, index))
+    return [_slides([[slides[index] for index in subset]]) for subset in linked.subsets()]

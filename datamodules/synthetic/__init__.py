@@ -1,0 +1,1 @@
+"""Cohorts of tiny painted slides, for demos and tests."""

@@ -1,0 +1,22 @@
+"""Learning from whole-slide images with slide-level labels."""
+
+from importlib import import_module
+from typing import Any
+
+# Loaded on first use, so that `lightning --help` does not wait for torch.
+_HOMES = {
+    "Aggregator": "mil_lightning.aggregator",
+    "Output": "mil_lightning.aggregator",
+    "Mil": "mil_lightning.module",
+    "Results": "mil_lightning.results",
+    "run": "mil_lightning.commands.run",
+    "check": "mil_lightning.commands.check",
+    "prepare": "mil_lightning.commands.prepare",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

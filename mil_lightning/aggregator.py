@@ -1,0 +1,79 @@
+"""The interface of every method: a bag in, slide logits and patch scores out."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from datamodules import Bag, Task
+
+
+@dataclass
+class Output:
+    logits: Tensor
+    """One per class."""
+    scores: Tensor
+    """N × classes, or N × 1 where all classes share them."""
+    maps: dict[str, Tensor] = field(default_factory=dict)
+    """Further heatmaps by name, N values each."""
+    internals: dict[str, Tensor] = field(default_factory=dict)
+    """Whatever the aggregator's own losses need."""
+
+
+class Aggregator(nn.Module):
+    """A plain network over one bag of N patches.
+
+    Args:
+        in_features: The width of a patch's feature, which follows from the encoders.
+        task: The classes, which follow from the labels.
+    """
+
+    score_kind: Literal["probability", "attention"] = "probability"
+    """Attention sums to 1 over a bag's patches."""
+
+    def __init__(self, in_features: int, task: Task) -> None:
+        super().__init__()
+        self.task = task
+        self.classes = len(task.classes)
+
+    def forward(self, bag: Bag) -> Output:
+        raise NotImplementedError
+
+    def losses(self, output: Output, target: Tensor) -> dict[str, Tensor]:
+        """One bag's losses by name, already weighted. Training minimises their sum."""
+        return {"slide": self.class_loss(output.logits, target)}
+
+    def step_losses(self, outputs: list[Output], targets: list[Tensor]) -> dict[str, Tensor]:
+        """The mean over a step's bags. Override it for a loss that compares bags."""
+        each = [self.losses(output, target) for output, target in zip(outputs, targets, strict=True)]
+        return each[0] if len(each) == 1 else {name: torch.stack([e[name] for e in each]).mean() for name in each[0]}
+
+    def class_loss(self, logits: Tensor, target: Tensor, reduce: bool = True) -> Tensor:
+        """The task's cross-entropy for each row of logits (… × classes), or its mean."""
+        target = target.expand_as(logits)
+        if self.task.kind == "multilabel":
+            losses = F.binary_cross_entropy_with_logits(logits, target, reduction="none").mean(-1)
+        else:
+            losses = -(logits.log_softmax(-1) * target).sum(-1)
+        return losses.mean() if reduce else losses
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid() if self.task.kind == "multilabel" else logits.softmax(-1)
+
+    def shuffled(self, count: int, device: torch.device, view: int = 0) -> Tensor:
+        """A random order of patches, which in evaluation is the same each time."""
+        return torch.randperm(count, generator=None if self.training else torch.Generator().manual_seed(view)).to(
+            device
+        )
+
+
+AggregatorFactory = Callable[[int, Task], Aggregator]
+
+
+def log_mean_exp(values: Tensor) -> Tensor:
+    """A soft maximum over the first axis."""
+    return values.logsumexp(0) - math.log(len(values))

@@ -1,0 +1,28 @@
+"""The attention scorer that several methods share."""
+
+from torch import Tensor, nn
+
+
+class Attention(nn.Module):
+    """Scores patches before the softmax: wᵀtanh(Vh), or gated wᵀ(tanh(Vh) ⊙ σ(Uh)). N × D in, N × branches out."""
+
+    def __init__(self, in_features: int, width: int, gated: bool = True, branches: int = 1, dropout: float = 0) -> None:
+        super().__init__()
+        self.content = nn.Linear(in_features, width)
+        self.gate = nn.Linear(in_features, width) if gated else None
+        self.dropout = nn.Dropout(dropout)
+        self.score = nn.Linear(width, branches)
+
+    def forward(self, patches: Tensor) -> Tensor:
+        hidden = self.dropout(self.content(patches).tanh())
+        if self.gate is not None:
+            hidden = hidden * self.dropout(self.gate(patches).sigmoid())
+        return self.score(hidden)
+
+
+def dense_layers(in_features: int, widths: list[int], dropout: float, bias: bool = True) -> nn.Sequential:
+    """A linear layer, ReLU and dropout for each width."""
+    layers = nn.Sequential()
+    for inputs, outputs in zip([in_features, *widths], widths, strict=False):
+        layers.extend([nn.Linear(inputs, outputs, bias), nn.ReLU(inplace=True), nn.Dropout(dropout)])
+    return layers

@@ -1,0 +1,46 @@
+"""The `lightning` command. It imports the libraries only once it knows that there is work to do."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+_EXPERIMENT_COMMANDS = {
+    "run": "slides to models, AUCs and heatmaps, for every fold; run again, it resumes",
+    "check": "validate the sheet, slides and splits; preview the tissue; estimate time and disk",
+    "prepare": "only find tissue, cut patches and store features",
+}
+_OVERRIDES = (
+    "Any key of the file can follow as --KEY VALUE: --cohort.root DIR, --output DIR, --trainer.devices 2. "
+    "--print_config lists all keys with their values."
+)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("lightning", description="Learn from whole-slide images with slide-level labels.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, purpose in _EXPERIMENT_COMMANDS.items():
+        command = commands.add_parser(name, help=purpose, description=purpose, epilog=_OVERRIDES, allow_abbrev=False)
+        command.add_argument("experiment", nargs="+", help="a YAML file, or a shipped experiment such as demo")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = _parser()
+    given, overrides = parser.parse_known_args(arguments)
+    options = vars(given)
+    name = options.pop("command")
+    if name in _EXPERIMENT_COMMANDS:
+        options["arguments"] = overrides
+    elif overrides:
+        parser.error(f"unrecognized arguments: {' '.join(overrides)}")
+    try:
+        from datamodules import UserError
+
+        try:
+            getattr(import_module(f"mil_lightning.commands.{name}"), name)(**options)
+        except UserError as error:
+            sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        print("\nInterrupted. Run again to resume.", file=sys.stderr)
+        sys.exit(130)

@@ -1,0 +1,32 @@
+"""`lightning prepare`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from datamodules import UserError
+from datamodules.files import write_csv
+from mil_lightning.experiment import Names, load_experiments
+from mil_lightning.process import command
+from mil_lightning.report.previews import write_previews
+from mil_lightning.study import Study, describe_skipped
+
+
+@command()
+def prepare(experiment: Names, overrides: Mapping[str, Any] | None = None, arguments: Sequence[str] = ()) -> None:
+    """Stores the features of every listed slide, labelled or not, and draws where its patches lie."""
+    for each in load_experiments(experiment, overrides, arguments):
+        study = Study(each, labelled_only=False)
+        study.prepare()
+        slides, output = study.slides, each.output / "prepared"
+        write_csv(output / "skipped.csv", ("slide_id", "reason"), sorted(study.skipped.items()))
+        if not slides:
+            raise UserError(f"No slide can be used.\n{describe_skipped(study.skipped)}")
+        rows = [(s.slide_id, s.mpp, study.data.size(s), *study.data.files(s)) for s in slides]
+        header = ("slide_id", "mpp", "patches", "coords", *(f"features_{n}" for n in range(1, len(rows[0]) - 3)))
+        write_csv(output / "slides.csv", header, rows)
+        write_previews(study.data, study.identified, output)
+        print(*(f"Note: {note}\n" for note in study.notes), sep="", end="")
+        print(f"{len(slides):,} slides with {sum(map(study.data.size, slides)):,} patches are ready.")
+        if study.skipped:
+            print(f"Skipped {len(study.skipped)}:\n{describe_skipped(study.skipped)}")
+        print(f"Tissue previews and the list of feature files: {output}")

@@ -1,0 +1,89 @@
+"""`lightning run`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from datamodules.files import digest, file_digest, read_json, write_json
+from datamodules.splits import Fold
+from mil_lightning.evaluation.held_out import HeldOut, held_out_cases
+from mil_lightning.experiment import Experiment, Names, load_experiments
+from mil_lightning.process import command
+from mil_lightning.report.methods import methods_paragraph
+from mil_lightning.results import Results
+from mil_lightning.run_folder import FORMAT, RunFolder
+from mil_lightning.study import Study
+from mil_lightning.training.fold import train_fold
+from mil_lightning.training.ranks import on_ranks
+
+
+@command()
+def run(
+    experiment: Names, overrides: Mapping[str, Any] | None = None, arguments: Sequence[str] = ()
+) -> Results | list[Results]:
+    """Takes an experiment from slides to report. What is finished is not repeated.
+
+    Args:
+        experiment: A YAML file or a shipped experiment's name, or several.
+        overrides: Settings by dotted key, such as `{"cohort.root": "data/mine"}`.
+        arguments: The same as on the command line.
+
+    Returns:
+        The results, or a list of them for several experiments or seeds.
+    """
+    runs = [seeded for each in load_experiments(experiment, overrides, arguments) for seeded in each.per_seed()]
+    results = [_run(each) for each in runs]
+    return results[0] if len(results) == 1 else results
+
+
+def _run(experiment: Experiment) -> Results:
+    study, folder = Study(experiment), RunFolder(experiment.output)
+    folds = study.folds()
+    print(study.describe(folds), flush=True)
+    with folder.locked():
+        folder.claim(experiment, study.task, study.inputs())
+        outlines = {slide.slide_id: file_digest(slide.outlines.path) for slide in study.slides if slide.outlines}
+        scored = digest([study.inputs(), outlines, asdict(experiment.make("evaluation"))])
+        complete = folder.report.exists() and all(folder.is_finished(fold.name) for fold in folds)
+        if not (complete and folder.metrics.exists() and read_json(folder.metrics)["scored"] == scored):
+            folder.metrics.unlink(missing_ok=True)
+            _finish(study, folder, _train(study, folder), scored)
+    results = Results(folder.path)
+    print(results, flush=True)
+    return results
+
+
+def _train(study: Study, folder: RunFolder) -> list[Fold]:
+    study.check_outlines()
+    study.prepare()
+    folder.save_skipped(study.skipped)
+    folds = study.folds()
+    folder.save_splits(folds)
+    for fold in folds:
+        if not folder.is_finished(fold.name):
+            on_ranks(study.ranks, train_fold, study.experiment, study.data, fold, study.task)
+    return folds
+
+
+def _finish(study: Study, folder: RunFolder, folds: list[Fold], scored: str) -> None:
+    """metrics.json comes last, as the sign that the run is whole."""
+    from mil_lightning.report.page import write_report
+
+    evaluation, task = study.experiment.make("evaluation"), study.task
+    results = {fold.name: folder.fold_result(fold.name) for fold in folds}
+    slides = [slide for fold in folds for slide in fold.test]
+    cases, patients = held_out_cases(folds, results, task, evaluation)
+    held_out = HeldOut(task, slides, cases, patients, folder, study.data)
+    folder.save_predictions(list(zip(slides, cases.folds.tolist(), cases.probabilities.tolist(), strict=True)), task)
+    metrics = {"format": FORMAT, **held_out.metrics(evaluation), "skipped": study.skipped, "scored": scored}
+    for name, result in results.items():
+        metrics["folds"][name]["epoch"] = result.epoch
+    write_report(
+        held_out,
+        metrics,
+        title=study.experiment.name,
+        methods=methods_paragraph(study, folds),
+        notes=study.notes,
+        histories={name: result.history for name, result in results.items()},
+    )
+    write_json(folder.metrics, metrics)

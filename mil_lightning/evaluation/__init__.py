@@ -1,0 +1,1 @@
+"""From gathered predictions to metrics."""

@@ -1,0 +1,85 @@
+"""Predictions as arrays: one row per slide or per patient."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+from datamodules import Slide, Task
+
+
+@dataclass
+class Cases:
+    patients: np.ndarray
+    centers: np.ndarray
+    folds: np.ndarray
+    truth: np.ndarray
+    """Cases × classes, 0 or 1."""
+    probabilities: np.ndarray
+    thresholds: np.ndarray
+    """Cases × classes: those of the case's fold, chosen on its validation slides."""
+
+    @classmethod
+    def of(
+        cls, slides: Sequence[Slide], probabilities: Mapping[str, Sequence[float]], task: Task, fold: str
+    ) -> "Cases":
+        return cls(
+            np.array([slide.patient_id for slide in slides]),
+            np.array([slide.center for slide in slides]),
+            np.full(len(slides), fold),
+            np.array([task.target(slide.labels) for slide in slides], np.float64),
+            np.array([probabilities[slide.slide_id] for slide in slides], np.float64),
+            np.full((len(slides), len(task.classes)), 0.5),
+        )
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Cases"]) -> "Cases":
+        return cls(*(np.concatenate([getattr(part, column.name) for part in parts]) for column in fields(cls)))
+
+    def __len__(self) -> int:
+        return len(self.patients)
+
+    def __getitem__(self, rows: np.ndarray) -> "Cases":
+        return Cases(*(getattr(self, column.name)[rows] for column in fields(self)))
+
+    def by_patient(self, task: Task, pooling: str) -> "Cases":
+        """A patient has each finding that any slide has. One with two exclusive findings is left out."""
+        ordered = self[np.argsort(self.patients, kind="stable")]
+        _, starts, counts = np.unique(ordered.patients, return_index=True, return_counts=True)
+        patients = ordered[starts]
+        patients.truth = np.maximum.reduceat(ordered.truth, starts)
+        patients.thresholds = np.add.reduceat(ordered.thresholds, starts) / counts[:, None]
+        if pooling == "mean":
+            patients.probabilities = np.add.reduceat(ordered.probabilities, starts) / counts[:, None]
+        else:
+            patients.probabilities = np.maximum.reduceat(ordered.probabilities, starts)
+        if task.kind == "multilabel":
+            return patients
+        if task.negative is not None:
+            negative = task.classes.index(task.negative)
+            patients.truth[:, negative] = 1 - patients.truth[:, task.findings].max(1)
+            if pooling == "max":
+                patients.probabilities[:, negative] = np.minimum.reduceat(ordered.probabilities[:, negative], starts)
+        patients.probabilities /= patients.probabilities.sum(1, keepdims=True)
+        return patients[patients.truth.sum(1) == 1]
+
+    def decisions(self, task: Task) -> np.ndarray:
+        """Cases × classes, true for each class that is called."""
+        if task.kind == "multiclass":
+            return np.eye(len(task.classes), dtype=bool)[self.probabilities.argmax(1)]
+        called = self.probabilities >= self.thresholds
+        return called if task.kind == "multilabel" else np.stack([~called[:, 1], called[:, 1]], 1)
+
+    def best_thresholds(self) -> np.ndarray:
+        """Per class, the cut with the highest sensitivity plus specificity, halfway between two cases.
+
+        Of equal cuts it takes the one nearest 0.5, which is also the answer where a class is missing.
+        """
+        best = []
+        for scores, truth in zip(self.probabilities.T, self.truth.T.astype(bool), strict=True):
+            distinct = np.unique(scores)
+            cuts = np.append((distinct[1:] + distinct[:-1]) / 2, 0.5)
+            missed, cleared = (np.searchsorted(np.sort(scores[rows]), cuts) for rows in (truth, ~truth))
+            youden = cleared * truth.sum() - missed * (~truth).sum()
+            best.append(min(cuts[youden == youden.max()], key=lambda cut: abs(cut - 0.5)))
+        return np.array(best)

@@ -1,0 +1,120 @@
+"""All metrics of a run, computed once from its gathered predictions."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from datamodules import BagData, Slide, Task
+from datamodules.splits import Fold
+from datamodules.task import natural_order
+from mil_lightning.evaluation.auroc import auroc, number
+from mil_lightning.evaluation.cases import Cases
+from mil_lightning.evaluation.metrics import Evaluation, score
+from mil_lightning.evaluation.patches import LabelledPatches, score_patches
+from mil_lightning.run_folder import FoldResult, RunFolder
+
+_AVERAGED = ("auroc", "prauc", "sensitivity", "specificity", "balanced_accuracy")
+
+
+def held_out_cases(
+    folds: Sequence[Fold], results: Mapping[str, FoldResult], task: Task, evaluation: Evaluation
+) -> tuple[Cases, Cases]:
+    """The test slides and the test patients, each with the thresholds that its fold's validation chose."""
+    for_slides, for_patients = [], []
+    for fold in folds:
+        validation = Cases.of(fold.val, results[fold.name].val, task, fold.name)
+        pooled = validation.by_patient(task, evaluation.patient_pooling)
+        for parts, chooser in ((for_slides, validation), (for_patients, pooled)):
+            parts.append(Cases.of(fold.test, results[fold.name].test, task, fold.name))
+            parts[-1].thresholds[:] = chooser.best_thresholds()
+    return Cases.concatenate(for_slides), Cases.concatenate(for_patients).by_patient(task, evaluation.patient_pooling)
+
+
+@dataclass
+class HeldOut:
+    """Slides that a model has predicted. `cases` has a row for each."""
+
+    task: Task
+    slides: list[Slide]
+    cases: Cases
+    patients: Cases
+    folder: RunFolder
+    data: BagData
+
+    @property
+    def labelled(self) -> np.ndarray:
+        return np.array([bool(slide.labels) for slide in self.slides])
+
+    def metrics(self, evaluation: Evaluation) -> dict[str, Any]:
+        task, count, cases, patients = self.task, evaluation.resamples, self.cases[self.labelled], self.patients
+        metrics: dict[str, Any] = {"task": asdict(task) | {"positive": task.positive, "description": task.describe()}}
+        if not len(cases):
+            return metrics
+        slides = [slide for slide in self.slides if slide.labels]
+        outlined = any(slide.outlines for slide in slides)
+        patches = [self._labelled_patches(slide) if outlined else None for slide in slides]
+
+        def levels(slide_rows: np.ndarray, patient_rows: np.ndarray) -> dict[str, Any]:
+            chosen = [part for part, wanted in zip(patches, slide_rows, strict=True) if wanted and part]
+            return {
+                "slide": score(cases[slide_rows], task, count),
+                "patient": score(patients[patient_rows], task, count),
+                "patch": score_patches(chosen, task, count),
+            }
+
+        def by(column: str) -> dict[str, Any]:
+            values, of_patients = getattr(cases, column), getattr(patients, column)
+            if len(names := sorted(set(values.tolist()), key=natural_order)) == 1:
+                return {names[0]: dict(overall)}
+            return {name: levels(values == name, of_patients == name) for name in names}
+
+        overall = levels(np.full(len(cases), True), np.full(len(patients), True))
+        folds = by("folds")
+        centers = dict(folds) if (cases.centers == cases.folds).all() else by("centers")
+        for name in folds:
+            folds[name] = folds[name] | {"thresholds": self._thresholds(cases[cases.folds == name])}
+        sources = {"center": cases.centers, "scanner": np.array([slide.scanner for slide in slides])}
+        return (
+            metrics
+            | overall
+            | {
+                "folds": folds,
+                "across_folds": _spread(folds),
+                "centers": centers if len(centers) > 1 else {},
+                "across_centers": _spread(centers) if len(centers) > 1 else {},
+                "confounding": {name: _alone(values, cases, task) for name, values in sources.items()},
+            }
+        )
+
+    def _thresholds(self, cases: Cases) -> dict[str, float]:
+        scored = [] if self.task.kind == "multiclass" else self.task.scored
+        return {self.task.classes[index]: float(cases.thresholds[0, index]) for index in scored}
+
+    def _labelled_patches(self, slide: Slide) -> LabelledPatches | None:
+        if (truth := self.data.patch_labels(slide, self.task)) is None:
+            return None
+        patches = self.folder.patches(slide.slide_id)
+        return LabelledPatches.of(slide.patient_id, patches.scores, patches.kind, truth, self.task)
+
+
+def _spread(groups: dict[str, Any]) -> dict[str, Any]:
+    """Mean and sample deviation of slide metrics, over the groups in which they are defined."""
+    spread = {}
+    for name in _AVERAGED:
+        if values := [value for group in groups.values() if (value := group["slide"].get(name)) is not None]:
+            deviation = float(np.std(values, ddof=1)) if len(values) > 1 else None
+            spread[name] = {"mean": float(np.mean(values)), "sd": deviation, "n": len(values)}
+    return spread
+
+
+def _alone(sources: np.ndarray, cases: Cases, task: Task) -> float | None:
+    """The AUROC of giving each slide its source's class share: the most that knowing the source alone can reach."""
+    names, source = np.unique(sources, return_inverse=True)
+    if len(names) < 2:
+        return None
+    truths = cases.truth.T[task.scored]
+    return number(
+        np.mean([auroc((np.bincount(source, truth) / np.bincount(source))[source], truth) for truth in truths])
+    )

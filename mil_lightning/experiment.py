@@ -1,0 +1,155 @@
+"""An experiment file, parsed: the classes named in it document and check their own options."""
+
+import difflib
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jsonargparse import ArgumentError, ArgumentParser, Namespace, set_parsing_settings
+from lightning import Trainer
+
+from datamodules import BagData, Cohort, Split, UserError
+from datamodules.errors import listing
+from mil_lightning.evaluation.metrics import Evaluation
+from mil_lightning.module import Mil
+
+Names = str | Path | Sequence[str | Path]
+SHIPPED = Path(__file__).parent.parent / "experiments"
+_TRAINER_DEFAULTS = {
+    "max_epochs": 20,
+    "devices": 1,
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_model_summary": False,
+    "num_sanity_val_steps": 0,
+    "use_distributed_sampler": False,
+}
+# These change where and how fast a run works, not what it learns. The cohort is compared by content instead.
+_INCIDENTAL = {"output", "cohort", "versions", "evaluation", "wandb", "store", "workers", "cache_gb", "batch_size"}
+_INCIDENTAL |= {"accelerator", "enable_progress_bar", "logger", "log_every_n_steps", "profiler", "pixel_cache_gb"}
+
+
+@cache
+def parser() -> ArgumentParser:
+    set_parsing_settings(config_include_enabled=True)
+    parser = ArgumentParser(prog="lightning run EXPERIMENT", exit_on_error=False, parser_mode="yaml")
+    parser.add_argument("--config", action="config", help="A further file of settings.")
+    parser.add_argument("--seed_everything", type=int | list[int], default=0, help="Several write OUTPUT/seed_<n>.")
+    parser.add_argument("--output", type=str | None, help="The run folder. Left out: runs/<experiment name>.")
+    parser.add_subclass_arguments(Cohort, "cohort", required=True)
+    parser.add_argument("--split", type=Split, default=Split())
+    parser.add_subclass_arguments(BagData, "data", required=True)
+    parser.add_subclass_arguments(Mil, "model", required=True)
+    parser.add_argument("--evaluation", type=Evaluation, default=Evaluation())
+    parser.add_class_arguments(Trainer, "trainer", instantiate=False)
+    parser.set_defaults({f"trainer.{name}": value for name, value in _TRAINER_DEFAULTS.items()})
+    parser.add_argument("--versions", type=dict[str, str | int] | None, help="Written into a run's config.yaml.")
+    return parser
+
+
+def locate(name: str | Path) -> Path:
+    """A file, or else the shipped experiment of that name."""
+    for path in (Path(name).expanduser(), SHIPPED / f"{name}.yaml", SHIPPED / name, SHIPPED.parent / name):
+        if path.is_file():
+            return path
+    close = difflib.get_close_matches(str(name), list(shipped()), 5, 0.3)
+    raise UserError(f"{name} is neither a file nor a shipped experiment. Close names: {listing(close or ['demo'])}.")
+
+
+def shipped() -> dict[str, Path]:
+    """Files and folders whose name starts with an underscore are parts that others include."""
+    paths = sorted(path for path in SHIPPED.rglob("[!_]*.yaml") if not path.parent.name.startswith("_"))
+    return {path.relative_to(SHIPPED).with_suffix("").as_posix(): path for path in paths}
+
+
+def load_experiments(names: Names, overrides: Mapping[str, Any] | None, arguments: Sequence[str]) -> list["Experiment"]:
+    """Several experiments that are given one output each get a folder in it."""
+    arguments = [
+        *arguments,
+        *(
+            f"--{key}={value if isinstance(value, str | Path) else json.dumps(value, default=str)}"
+            for key, value in (overrides or {}).items()
+        ),
+    ]
+    experiments = [Experiment.load(name, arguments) for name in ([names] if isinstance(names, str | Path) else names)]
+    outputs = Counter(experiment.output for experiment in experiments)
+    for experiment in experiments:
+        if outputs[experiment.output] > 1:
+            experiment.settings.output = str(experiment.output / experiment.name)
+    return experiments
+
+
+@dataclass
+class Experiment:
+    name: str
+    settings: Namespace
+
+    @classmethod
+    def load(cls, name: str | Path, arguments: Sequence[str] = ()) -> "Experiment":
+        path = locate(name).absolute()
+        try:
+            settings = parser().parse_args([f"--config={path}", *arguments])
+        except ArgumentError as error:
+            raise UserError(f"{name}: {error}") from error
+        settings.pop("config")
+        title = path.relative_to(SHIPPED).with_suffix("").as_posix() if path.is_relative_to(SHIPPED) else path.stem
+        settings.output = settings.output or f"runs/{title}"
+        return cls(title, settings)
+
+    @property
+    def output(self) -> Path:
+        return Path(self.settings.output).expanduser()
+
+    @property
+    def seed(self) -> int:
+        return self.settings.seed_everything
+
+    def per_seed(self) -> Iterator["Experiment"]:
+        if not isinstance(seeds := self.settings.seed_everything, list):
+            yield self
+            return
+        for seed in dict.fromkeys(seeds):
+            settings = self.settings.clone()
+            settings.seed_everything, settings.output = seed, str(self.output / f"seed_{seed}")
+            yield Experiment(self.name, settings)
+
+    def make(self, section: str) -> Any:
+        """A fresh object for one section of the file."""
+        try:
+            made = parser().instantiate(Namespace(**{section: self.settings.clone()[section]}))[section]
+        except (TypeError, ValueError) as error:
+            raise UserError(f"{self.name}, {section}: {error}") from error
+        if isinstance(made, BagData):
+            made.precision = self.settings.trainer.precision
+        return made
+
+    def plain(self) -> dict[str, Any]:
+        """All settings as plain values, less the Trainer's that nobody set."""
+        plain = yaml.safe_load(parser().dump(self.settings, skip_validation=True))
+        defaults = parser().get_defaults().trainer
+        chosen = {key: value for key, value in plain["trainer"].items() if value != defaults.get(key)}
+        return plain | {"trainer": {"max_epochs": plain["trainer"].get("max_epochs")} | chosen}
+
+    def differences(self, other: "Experiment") -> list[str]:
+        """The settings by which two experiments would learn different things."""
+        mine, theirs = dict(_leaves(self.plain())), dict(_leaves(other.plain()))
+        return [
+            f"{key}: {theirs.get(key)} there, {mine.get(key)} here"
+            for key in sorted(mine | theirs)
+            if mine.get(key) != theirs.get(key)
+        ]
+
+
+def _leaves(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if key in _INCIDENTAL:
+            continue
+        if isinstance(value, dict):
+            yield from _leaves(value, prefix if key == "init_args" else f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

@@ -1,0 +1,155 @@
+"""The LightningModule that trains any aggregator."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from lightning import LightningModule
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from datamodules import Bag, BagData, Task, UserError
+from datamodules.sampling import Sampling
+from mil_lightning.aggregator import AggregatorFactory, Output
+
+OptimizerFactory = Callable[[Iterable], Optimizer]
+
+
+@dataclass
+class Stage:
+    """One `Trainer.fit` of a fold."""
+
+    name: str = "fit"
+    epochs: int | None = None
+    """None leaves it to `trainer.max_epochs`."""
+    may_keep_start: bool = False
+    """Validation may prefer the model as the stage before left it."""
+
+
+@dataclass
+class Prediction:
+    """One slide's results, off the device."""
+
+    probabilities: np.ndarray
+    scores: np.ndarray
+    maps: dict[str, np.ndarray]
+
+
+class Standardize(nn.Module):
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("deviation", torch.ones(width))
+
+    def fit(self, mean: Tensor, deviation: Tensor) -> None:
+        self.mean.copy_(mean)
+        # A feature that is almost constant in training must not explode on a slide where it is not.
+        self.deviation.copy_(deviation.clamp(min=max(0.01 * float(deviation.mean()), 1e-6)))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features.to(self.mean.dtype, copy=True).sub_(self.mean).div_(self.deviation)
+
+
+class Mil(LightningModule):
+    """Trains an aggregator on slide labels.
+
+    Args:
+        aggregator: The network over a bag.
+        optimizer: Any torch optimiser.
+        schedule: `cosine` lowers the learning rate to zero over the epochs.
+        sampling: How training bags are drawn.
+        standardize: Scales each feature by its mean and deviation on the training slides.
+        select: What picks the epoch on the validation slides: AUROC (ties go to the lower loss), loss, or nothing.
+    """
+
+    def __init__(
+        self,
+        aggregator: AggregatorFactory,
+        optimizer: OptimizerFactory = lambda parameters: torch.optim.Adam(parameters, lr=2e-4, weight_decay=1e-4),
+        schedule: Literal["cosine", "constant"] = "cosine",
+        sampling: Sampling | None = None,
+        standardize: bool = True,
+        select: Literal["auroc", "loss", "last"] = "auroc",
+    ) -> None:
+        super().__init__()
+        self.make_aggregator, self.make_optimizer, self.schedule = aggregator, optimizer, schedule
+        self.sampling = sampling or Sampling()
+        self.standardizes, self.select = standardize, select
+
+    def build(self, in_features: int, task: Task) -> None:
+        """Makes the network, whose shape follows from the data."""
+        self.task = task
+        self.standardize = Standardize(in_features)
+        self.aggregator = self.make_aggregator(in_features, task)
+
+    def stages(self, data: BagData) -> Iterator[Stage]:
+        """Readies the model for each fit in turn. After a `yield`, it holds the weights that validation chose."""
+        mean, deviation = data.feature_statistics()
+        self.build(len(mean), data.task)
+        if self.standardizes:
+            self.standardize.fit(mean, deviation)
+        yield Stage()
+
+    def forward(self, bag: Bag) -> Output:
+        return self.aggregator(replace(bag, features=self.standardize(bag.features)))
+
+    def training_step(self, bags: list[Bag], batch_idx: int) -> dict[str, Tensor]:
+        _seed(self.device, bags[0].seed)
+        targets = [bag.target for bag in bags if bag.target is not None]
+        losses = self.aggregator.step_losses([self(bag) for bag in bags], targets)
+        first, *others = losses.values()
+        loss = sum(others, first)
+        if not math.isfinite(loss.item()):
+            raise UserError(
+                f"The loss is not finite on {', '.join(bag.name for bag in bags)}. "
+                "Lower model.optimizer.lr, or try --trainer.precision 32."
+            )
+        return {"loss": loss} | {name: value.detach() for name, value in losses.items()}
+
+    def validation_step(self, bags: list[Bag], batch_idx: int) -> dict[str, Prediction]:
+        return self.predict_step(bags, batch_idx)
+
+    def predict_step(self, bags: list[Bag], batch_idx: int = 0) -> dict[str, Prediction]:
+        predictions = {}
+        for bag in bags:
+            output = self(bag)
+            # In float32, confident slides would tie at 1.
+            probabilities = self.aggregator.probabilities(output.logits.cpu().double()).numpy()
+            if not np.isfinite(probabilities).all():
+                raise UserError(f"The model's output is not finite on {bag.name}. Try --trainer.precision 32.")
+            scores = output.scores.float().expand(-1, len(self.task.classes)).cpu().numpy()
+            maps = {name: values.float().cpu().numpy() for name, values in output.maps.items()}
+            start = 0
+            for slide_id, count in bag.slides.items():
+                rows = slice(start, start := start + count)
+                predictions[slide_id] = Prediction(probabilities, scores[rows], {k: v[rows] for k, v in maps.items()})
+        return predictions
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return [{"params": list(self.aggregator.parameters())}]
+
+    def configure_optimizers(self) -> Any:
+        optimizer = self.make_optimizer(self.parameter_groups())
+        for group in optimizer.param_groups:
+            # On small bags, the unfused update takes as long as the rest of the step.
+            if group.get("fused", False) is None and not group.get("foreach"):
+                group["fused"] = True
+        steps = max(1, self.trainer.estimated_stepping_batches)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self.rate_factor(step / steps))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def rate_factor(self, progress: float) -> float:
+        return (1 + math.cos(math.pi * progress)) / 2 if self.schedule == "cosine" else 1.0
+
+
+def _seed(device: torch.device, seed: int) -> None:
+    # `torch.manual_seed` would also record a stack trace for each absent accelerator, on every step.
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)

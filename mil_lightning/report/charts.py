@@ -1,0 +1,83 @@
+"""The report's charts, as SVG."""
+
+import io
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import cycle
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from sklearn.metrics import precision_recall_curve, roc_curve
+
+from datamodules import Task
+from mil_lightning.evaluation.cases import Cases
+from mil_lightning.evaluation.metrics import calibration
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_STYLE: Any = {
+    "font.size": 9,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "fixed",
+    "text.parse_math": False,  # class names are the user's text
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+}
+_UNIT = {"xlim": (-0.02, 1.02), "ylim": (-0.02, 1.02)}
+_MOST_LEGEND_ENTRIES = 12
+
+
+class Charts:
+    def __init__(self) -> None:
+        self.drawn: dict[str, bytes] = {}
+
+    @contextmanager
+    def chart(self, title: str, size: tuple[float, float] = (3.6, 3.2), **settings: Any) -> Iterator[Axes]:
+        with matplotlib.rc_context(_STYLE):
+            figure = Figure(size)
+            axes = figure.add_axes((0.17, 0.15, 0.8, 0.82), **settings)
+            colours, dashes = COLOURS * 2, ["-"] * len(COLOURS) + ["--"] * len(COLOURS)
+            axes.set_prop_cycle(color=colours, linestyle=dashes)
+            yield axes
+            if 0 < len(axes.get_legend_handles_labels()[0]) <= _MOST_LEGEND_ENTRIES:
+                axes.legend()
+            figure.savefig(svg := io.BytesIO(), format="svg", bbox_inches="tight", metadata={"Date": None})
+        self.drawn[title] = svg.getvalue()
+
+    def curves(self, cases: Cases, task: Task) -> None:
+        columns = [(task.classes[c], cases.truth[:, c], cases.probabilities[:, c]) for c in task.scored]
+        if not (columns := [column for column in columns if 0 < column[1].sum() < len(cases)]):
+            return
+        with self.chart("ROC", xlabel="1 − specificity", ylabel="Sensitivity", **_UNIT) as axes:
+            _diagonal(axes)
+            for name, truth, probabilities in columns:
+                axes.plot(*roc_curve(truth, probabilities)[:2], label=name)
+        with self.chart("Precision and recall", xlabel="Recall", ylabel="Precision", **_UNIT) as axes:
+            for name, truth, probabilities in columns:
+                precision, recall, _ = precision_recall_curve(truth, probabilities, drop_intermediate=True)
+                (line,) = axes.plot(recall, precision, drawstyle="steps-post", label=name)
+                axes.axhline(truth.mean(), color=line.get_color(), linestyle=":", linewidth=0.8)
+        with self.chart("Calibration", xlabel="Predicted probability", ylabel="Observed share", **_UNIT) as axes:
+            _diagonal(axes)
+            for (name, truth, probabilities), colour in zip(columns, cycle(COLOURS)):
+                counts, predicted, observed = calibration(probabilities, truth)
+                axes.plot(predicted, observed, linewidth=0.8, label=name)
+                axes.scatter(predicted, observed, 8 + 150 * counts / counts.sum(), colour, clip_on=False)
+
+    def learning(self, histories: Mapping[str, list[dict[str, Any]]]) -> None:
+        for title, key in (("Training loss", "train/loss"), ("Validation AUROC", "val/slide_auroc")):
+            with self.chart(title, xlabel="Epoch", ylabel=title) as axes:
+                axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+                for name, history in histories.items():
+                    values = np.array([epoch[key] for epoch in history], float)
+                    axes.plot([epoch["epoch"] for epoch in history], values, marker=".", label=f"Fold {name}")
+
+
+def _diagonal(axes: Axes) -> None:
+    axes.plot([0, 1], [0, 1], color="#999999", linestyle=":", linewidth=0.8)

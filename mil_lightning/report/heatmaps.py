@@ -1,0 +1,91 @@
+"""What the report shows of one slide."""
+
+from base64 import b64encode
+from typing import Any
+
+import imagecodecs
+import matplotlib
+import numpy as np
+import shapely
+
+from datamodules import BagData, Slide, Task
+from datamodules.slides.pictures import jpeg
+from datamodules.slides.tiling import Grid
+from mil_lightning.run_folder import PatchScores
+
+COLOUR_SCALE = matplotlib.colormaps["viridis"](np.linspace(0, 1, 256), bytes=True)
+ATTENTION_RANGE = 16
+"""Attention is drawn from this many times below an even share to this many times above."""
+_TOP_PATCHES = 6
+
+
+def data_url(content: bytes, media_type: str) -> str:
+    return f"data:{media_type};base64,{b64encode(content).decode()}"
+
+
+def heat_image(values: np.ndarray, grid: Grid) -> tuple[np.ndarray, list[float]]:
+    """Values from 0 to 1 as an RGBA picture, and its level-0 x, y, width and height.
+
+    Each patch colours a square of one stride around its centre. Other tools' patches may lie off one grid, and then
+    take several pixels each.
+    """
+    origin = grid.coords.min(0)
+    offsets = grid.coords - origin
+    fineness = 4 if (offsets % grid.stride).any() else 1
+    cells = np.rint(offsets * fineness / grid.stride).astype(int)
+    width, height = cells.max(0) + fineness
+    image = np.zeros((height, width, 4), np.uint8)
+    colours = COLOUR_SCALE[np.rint(values.clip(0, 1) * 255).astype(int)]
+    for down, across in np.ndindex(fineness, fineness):
+        image[cells[:, 1] + down, cells[:, 0] + across] = colours
+    corner, pixel = origin + (grid.extent - grid.stride) / 2, grid.stride / fineness
+    return image, [*corner.tolist(), float(width * pixel), float(height * pixel)]
+
+
+def slide_view(slide: Slide, patches: PatchScores, data: BagData, task: Task) -> dict[str, Any] | None:
+    """None where the patches' places are unknown."""
+    if (grid := data.grid(slide)) is None:
+        return None
+    layers = {task.classes[index]: patches.scores[:, index] for index in task.findings}
+    if patches.kind == "attention" and (patches.scores == patches.scores[:, :1]).all():
+        layers = {"Attention": patches.scores[:, 0]}
+    thumbnail = data.thumbnail(slide)
+    return {
+        "size": grid.slide_size,
+        "mpp": grid.mpp,
+        "extent": grid.extent,
+        "kind": patches.kind,
+        "thumbnail": thumbnail and data_url(thumbnail.read_bytes(), "image/jpeg"),
+        "outline": _outline(slide, task, grid),
+        "layers": [
+            _layer(name, values, patches.kind, slide, grid, data) for name, values in (layers | patches.maps).items()
+        ],
+    }
+
+
+def _layer(name: str, values: np.ndarray, kind: str, slide: Slide, grid: Grid, data: BagData) -> dict[str, Any]:
+    shown = values
+    if kind == "attention":
+        values = values * len(values)
+        shown = (np.log(values.clip(1e-9)) / np.log(ATTENTION_RANGE) + 1) / 2
+    image, box = heat_image(shown, grid)
+    top = np.argsort(-values, kind="stable")[:_TOP_PATCHES]
+    pixels = data.patches(slide, top)
+    return {
+        "name": name,
+        "image": data_url(bytes(imagecodecs.png_encode(image)), "image/png"),
+        "box": box,
+        "top": [
+            {"image": data_url(jpeg(patch), "image/jpeg"), "at": grid.coords[row].tolist(), "score": float(values[row])}
+            for row, patch in ([] if pixels is None else zip(top, pixels, strict=True))
+        ],
+    }
+
+
+def _outline(slide: Slide, task: Task, grid: Grid) -> str:
+    """An SVG path."""
+    if slide.outlines is None or not slide.labels:
+        return ""
+    regions = shapely.simplify(list(slide.outlines.regions(task, slide.labels).values()), grid.extent / 32)
+    rings = shapely.get_rings(shapely.get_parts(regions))
+    return "".join("M" + "L".join(f"{x:.0f} {y:.0f}" for x, y in ring.coords) + "Z" for ring in rings)

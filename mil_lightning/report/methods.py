@@ -1,0 +1,54 @@
+"""A methods paragraph, made from a run's own settings."""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any
+
+from datamodules import FeatureBags
+from datamodules.splits import Fold
+from mil_lightning.study import Study
+
+_SELECTION = {"auroc": "the highest validation AUROC", "loss": "the lowest validation loss", "last": "the last weights"}
+
+
+def methods_paragraph(study: Study, folds: Sequence[Fold]) -> str:
+    settings, task, data, slides = study.experiment.plain(), study.task, study.data, study.slides
+    model, evaluation = settings["model"]["init_args"], settings["evaluation"]
+    split = {
+        "given": "Slides were split as the label sheet gives",
+        "kfold": f"Patients were split into {len(folds)} stratified folds",
+        "leave-one-center-out": f"Each of {len(folds)} centers was held out in turn",
+    }[study.split.method_for(study.identified)]
+    sentences = [
+        f"We used {len(slides):,} slides of {len({slide.patient_id for slide in slides}):,} patients "
+        f"({task.describe()}); {len(study.skipped)} further slides could not be used.",
+        _features(data) if isinstance(data, FeatureBags) else "Patch features were imported from another tool.",
+        "Features were standardised on each fold's training slides." if model["standardize"] else "",
+        f"The aggregator was {_call(model['aggregator'])}, trained with {_call(model['optimizer'], ('lr', 'weight_decay'))}"
+        f" on a {model['schedule']} schedule for {settings['trainer']['max_epochs']} epochs, "
+        f"with one bag per {data.bag} and seed {study.experiment.seed}.",
+        f"{split}, and no patient was in more than one of training, validation and test.",
+        f"The epoch with {_SELECTION[model['select']]} was kept.",
+        "Thresholds maximise sensitivity plus specificity on validation." if task.kind != "multiclass" else "",
+        f"A patient's probability is the {evaluation['patient_pooling']} over the slides. Metrics were computed on the "
+        f"pooled test predictions, with 95% percentile intervals from {evaluation['resamples']:,} bootstrap resamples "
+        f"of patients (mil-lightning {version('mil-lightning')}).",
+    ]
+    return " ".join(filter(None, sentences))
+
+
+def _features(data: FeatureBags) -> str:
+    tiling = data.tiling
+    scale = f"{tiling.mpp} µm per pixel" if tiling.mpp else "native resolution"
+    return (
+        f"Tissue was cut into patches of {tiling.patch_size} px at {scale} ({tiling.overlap:.0%} overlap, at least "
+        f"{tiling.min_tissue:.0%} tissue), which were encoded by {' and '.join(e.name for e in data.encoders)}."
+    )
+
+
+def _call(spec: Any, only: Sequence[str] | None = None) -> str:
+    if not isinstance(spec, dict):
+        return str(spec)
+    shown = {key: value for key, value in spec.get("init_args", {}).items() if only is None or key in only}
+    options = ", ".join(f"{key} {value}" for key, value in shown.items() if value is not None)
+    return spec["class_path"].rpartition(".")[2] + (f" ({options})" if options else "")

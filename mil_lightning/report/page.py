@@ -1,0 +1,103 @@
+"""Writes report.html."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+from jinja2.utils import htmlsafe_json_dumps
+from tqdm import tqdm
+
+from datamodules.files import write_bytes
+from mil_lightning.evaluation.held_out import HeldOut
+from mil_lightning.report.charts import Charts
+from mil_lightning.report.heatmaps import ATTENTION_RANGE, COLOUR_SCALE, data_url, slide_view
+from mil_lightning.results import with_interval
+
+# Heatmaps go into the page until it has this size, so that a small report is one file. The rest load when chosen.
+_INLINE_BYTES = 12_000_000
+
+
+def render(template: str, path: Path, charts: Charts, **values: Any) -> None:
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("mil_lightning.report"), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    pages.filters["with_interval"] = with_interval
+    pages.filters["figure"] = lambda value: "undefined" if value is None else f"{value:.3f}"
+    pictures = {title: data_url(svg, "image/svg+xml") for title, svg in charts.drawn.items()}
+    write_bytes(path, pages.get_template(template).render(charts=pictures, **values).encode())
+
+
+def write_report(
+    held_out: HeldOut,
+    metrics: Mapping[str, Any],
+    title: str,
+    methods: str,
+    notes: Sequence[str],
+    histories: Mapping[str, list[dict[str, Any]]],
+    disagreement: np.ndarray | None = None,
+) -> None:
+    charts = Charts()
+    charts.curves(held_out.cases[held_out.labelled], held_out.task)
+    if histories:
+        charts.learning(histories)
+    rows = _rows(held_out, disagreement)
+    render(
+        "report.html",
+        held_out.folder.report,
+        charts,
+        title=title,
+        metrics=metrics,
+        methods=methods,
+        notes=notes,
+        rows=rows,
+        views=_write_views(held_out, [row["number"] for row in rows]),
+        colour_scale=", ".join(f"rgb({red} {green} {blue})" for red, green, blue, _ in COLOUR_SCALE[::17]),
+        attention_range=ATTENTION_RANGE,
+    )
+
+
+def _rows(held_out: HeldOut, disagreement: np.ndarray | None) -> list[dict[str, Any]]:
+    """Wrong calls first, and among them the most confident."""
+    task, cases = held_out.task, held_out.cases
+    called = cases.decisions(task)
+    errors = abs(cases.probabilities - cases.truth).max(1)
+    rows: list[dict[str, Any]] = []
+    for number, slide in enumerate(held_out.slides):
+        shown = 1 if task.kind == "binary" else cases.probabilities[number].argmax()
+        rows.append(
+            {
+                "number": number,
+                "slide": slide.slide_id,
+                "patient": slide.patient_id,
+                "center": slide.center,
+                "fold": str(cases.folds[number]),
+                "label": slide.label,
+                "call": "|".join(np.array(task.classes)[called[number]]) or "none",
+                "probability": round(float(cases.probabilities[number, shown]), 4),
+                "error": round(float(errors[number]), 4) if slide.labels else None,
+                "wrong": bool(slide.labels and (called[number] != cases.truth[number]).any()),
+                "disagreement": None if disagreement is None else round(float(disagreement[number]), 4),
+            }
+        )
+    return sorted(rows, key=lambda row: (not row["wrong"], -(row["error"] or 0), -row["probability"]))
+
+
+def _write_views(held_out: HeldOut, order: list[int]) -> dict[int, str]:
+    """Returns the views that fit into the page, and writes the others beside it."""
+    beside = held_out.folder.path / "report_slides"
+    shutil.rmtree(beside, ignore_errors=True)
+    inline, room = {}, _INLINE_BYTES
+    for number in tqdm(order, "Drawing heatmaps", unit="slide", delay=2, leave=False, disable=None):
+        slide = held_out.slides[number]
+        view = htmlsafe_json_dumps(
+            slide_view(slide, held_out.folder.patches(slide.slide_id), held_out.data, held_out.task)
+        )
+        if (room := room - len(view)) > 0:
+            inline[number] = view
+        else:
+            # A page opened from disk may load scripts, but not fetch data.
+            write_bytes(beside / f"{number}.js", f"receiveView({number}, {view});".encode())
+    return inline  # type: ignore[return-value]

@@ -1,0 +1,17 @@
+"""Pictures of where patches lie."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import imagecodecs
+
+from datamodules import BagData, Slide
+from datamodules.files import write_bytes
+from datamodules.slides.pictures import jpeg, tissue_preview
+
+
+def write_previews(data: BagData, slides: Sequence[Slide], folder: Path) -> None:
+    for slide in slides:
+        if (thumbnail := data.thumbnail(slide)) and thumbnail.exists() and (grid := data.grid(slide)):
+            preview = tissue_preview(imagecodecs.jpeg8_decode(thumbnail.read_bytes()), grid)
+            write_bytes(folder / "tissue" / f"{slide.slide_id}.jpg", jpeg(preview))

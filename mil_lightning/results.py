@@ -1,0 +1,53 @@
+"""A finished run, as Python objects and as a few lines of text."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from datamodules import UserError
+from datamodules.files import read_json, require_format, unescape_cell
+from mil_lightning.run_folder import FORMAT, RunFolder
+from mil_lightning.study import describe_skipped
+
+if TYPE_CHECKING:
+    import pandas
+
+
+def with_interval(metrics: dict[str, Any]) -> str:
+    if metrics["auroc"] is None:
+        return "undefined"
+    bounds = metrics["auroc_ci"]
+    return f"{metrics['auroc']:.3f}" + (f" ({bounds[0]:.3f}–{bounds[1]:.3f})" if bounds else "")
+
+
+class Results:
+    """Opens the folder of a finished run or prediction."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder).expanduser()
+        files = RunFolder(self.folder)
+        if not files.metrics.exists():
+            raise UserError(f"{self.folder} holds no finished run: it has no metrics.json.")
+        self.report = files.report
+        self.metrics: dict[str, Any] = read_json(files.metrics)
+        require_format(files.metrics, self.metrics["format"], FORMAT)
+
+    @cached_property
+    def predictions(self) -> "pandas.DataFrame":
+        """predictions.csv, with ids as text."""
+        import pandas
+
+        table = pandas.read_csv(self.folder / "predictions.csv", dtype=str, keep_default_na=False).map(unescape_cell)
+        return table.astype({name: float for name in table if name.startswith("p_") or name == "disagreement"})
+
+    def __repr__(self) -> str:
+        metrics, lines = self.metrics, []
+        levels = {level: metrics[level] for level in ("slide", "patient", "patch") if level in metrics}
+        if levels:
+            lines.append(f"AUROC (95% interval) on {levels['slide']['n']:,} slides; {metrics['task']['description']}")
+            lines += [f"  {level:8}{with_interval(values)}" for level, values in levels.items() if len(values) > 2]
+        if (spread := metrics.get("across_folds", {}).get("auroc")) and spread["sd"] is not None:
+            lines.append(f"  mean over {spread['n']} folds: {spread['mean']:.3f} ± {spread['sd']:.3f}")
+        if skipped := metrics["skipped"]:
+            lines.append(f"Skipped {len(skipped)} slide(s):\n{describe_skipped(skipped)}")
+        return "\n".join([*lines, f"Report: {self.report.absolute()}"])

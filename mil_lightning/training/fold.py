@@ -1,0 +1,72 @@
+"""Trains one fold stage by stage, and predicts its test slides."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback, Trainer, seed_everything
+
+from datamodules import BagData, Task, UserError
+from datamodules.splits import Fold
+from mil_lightning.experiment import Experiment
+from mil_lightning.module import Mil, Stage
+from mil_lightning.run_folder import FoldResult, RunFolder
+from mil_lightning.training.callbacks import SaveEachEpoch, save_tensors
+from mil_lightning.training.ranks import gather
+from mil_lightning.training.trainer import make_trainer
+from mil_lightning.training.validation import Validation, weights_of
+
+
+def train_fold(experiment: Experiment, data: BagData, fold: Fold, task: Task) -> None:
+    folder = RunFolder(experiment.output)
+    home = folder.fold(fold.name)
+    seed_everything(experiment.seed, verbose=False)
+    model: Mil = experiment.make("model")
+    data.use(fold, task, model.sampling, experiment.seed)
+    validation = Validation(data)
+    for stage in model.stages(data):
+        finished = home / f"{stage.name}-finished.ckpt"
+        if finished.exists():
+            validation.load_state_dict(torch.load(finished, weights_only=True))
+        else:
+            _fit(experiment, model, data, stage, validation, finished)
+        model.load_state_dict(validation.best["weights"])
+        torch.manual_seed(experiment.seed)  # the next stage starts alike, whether this one ran or was loaded
+    recorder = _Recorder(folder, data)
+    trainer = make_trainer(experiment, [recorder], logger=False)
+    trainer.predict(model, datamodule=data, return_predictions=False)
+    test = gather(recorder.probabilities)
+    if trainer.is_global_zero:
+        best = validation.best
+        folder.save_fold(fold.name, model, FoldResult(best["epoch"], validation.history, best["probabilities"], test))
+
+
+def _fit(experiment: Experiment, model: Mil, data: BagData, stage: Stage, validation: Validation, done: Path) -> None:
+    last, fold = done.with_name(f"{stage.name}-last.ckpt"), data.fold
+    validation.stage = stage.name
+    validation.best = validation.best | {"weights": weights_of(model)} if stage.may_keep_start else {}
+    options: dict[str, Any] = {"default_root_dir": done.parent} | ({"max_epochs": stage.epochs} if stage.epochs else {})
+    trainer = make_trainer(experiment, [validation, SaveEachEpoch(last)], f"Fold {fold.name}, {stage.name}", **options)
+    trainer.fit(model.train(), datamodule=data, ckpt_path=last if last.exists() else None, weights_only=True)
+    if not validation.best:
+        raise UserError("No epoch was validated. Check trainer.max_epochs and the Trainer's validation settings.")
+    if trainer.is_global_zero:
+        save_tensors(done, validation.state_dict())
+    # Batch-norm statistics differ between ranks, and rank 0's are the ones saved.
+    trainer.strategy.barrier()
+    validation.load_state_dict(torch.load(done, weights_only=True))
+
+
+class _Recorder(Callback):
+    """Writes each slide's patch scores as they come."""
+
+    def __init__(self, folder: RunFolder, data: BagData) -> None:
+        self.folder, self.data = folder, data
+        self.slides = {slide.slide_id: slide for slide in data.fold.test}
+        self.probabilities: dict[str, list[float]] = {}
+
+    def on_predict_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any, **__: Any) -> None:
+        for name, prediction in outputs.items():
+            self.probabilities[name] = prediction.probabilities.tolist()
+            grid = self.data.grid(self.slides[name])
+            self.folder.save_patches(name, prediction, grid, module.aggregator.score_kind, module.task)

@@ -1,0 +1,32 @@
+"""Builds the Trainer that an experiment describes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lightning import Callback, Trainer
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.strategies import DDPStrategy
+
+from datamodules import UserError
+from mil_lightning.experiment import Experiment
+from mil_lightning.training.callbacks import AtomicCheckpointIO, Progress
+
+
+def make_trainer(experiment: Experiment, callbacks: Sequence[Callback] = (), title: str = "", **given: Any) -> Trainer:
+    options = {**experiment.make("trainer"), **given}
+    own = [*callbacks, Progress(title)] if options["enable_progress_bar"] is not False else callbacks
+    options["callbacks"] = [*_as_list(options["callbacks"]), *own]
+    options["plugins"] = [*_as_list(options["plugins"]), AtomicCheckpointIO()]
+    options["enable_progress_bar"] = False
+    try:
+        trainer = Trainer(**options)
+        if trainer.num_devices * trainer.num_nodes == 1 or options["strategy"] not in ("auto", "ddp"):
+            return trainer
+        # Ranks evaluate different numbers of slides, so no step of evaluation may wait for the others' buffers.
+        return Trainer(**options | {"strategy": DDPStrategy(find_unused_parameters=True, broadcast_buffers=False)})
+    except (MisconfigurationException, ValueError) as error:
+        raise UserError(f"{experiment.name}, trainer: {error}") from error
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]

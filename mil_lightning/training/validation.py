@@ -1,0 +1,78 @@
+"""Scores each epoch on the validation slides, and keeps the best weights."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+from lightning import Callback, Trainer
+from torch import Tensor
+
+from datamodules import BagData
+from mil_lightning.evaluation.auroc import number
+from mil_lightning.evaluation.cases import Cases
+from mil_lightning.evaluation.metrics import class_aurocs, log_losses
+from mil_lightning.evaluation.patches import LabelledPatches, score_patches
+from mil_lightning.module import Prediction
+from mil_lightning.training.ranks import gather
+
+
+def weights_of(module: torch.nn.Module) -> dict[str, Tensor]:
+    return {name: value.detach().to("cpu", copy=True) for name, value in module.state_dict().items()}
+
+
+class Validation(Callback):
+    """Only slide labels pick the epoch. Patch AUROC, where outlines allow it, is logged and no more."""
+
+    def __init__(self, data: BagData) -> None:
+        self.data = data
+        self.stage = ""
+        self.history: list[dict[str, Any]] = []
+        self.best: dict[str, Any] = {}
+        """The chosen `epoch` (an index into the history), its `merit`, validation `probabilities` and `weights`."""
+        self._predictions: dict[str, Prediction] = {}
+        self._losses: dict[str, list[Tensor]] = defaultdict(list)
+        outlined = any(slide.outlines for slide in data.fold.val)
+        self._truth = {slide.slide_id: data.patch_labels(slide, data.task) for slide in data.fold.val if outlined}
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any) -> None:
+        for name, loss in outputs.items():
+            if name != "loss":
+                self._losses[name].append(loss)
+
+    def on_validation_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any, **__: Any) -> None:
+        self._predictions |= outputs
+
+    def on_validation_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        predictions, self._predictions = gather(self._predictions), {}
+        if trainer.sanity_checking:
+            return
+        task, slides = self.data.task, [slide for slide in self.data.fold.val if slide.slide_id in predictions]
+        probabilities = {name: prediction.probabilities.tolist() for name, prediction in predictions.items()}
+        cases = Cases.of(slides, probabilities, task, "")
+        patches = [
+            LabelledPatches.of("", predictions[slide.slide_id].scores, module.aggregator.score_kind, truth, task)
+            for slide in slides
+            if (truth := self._truth.get(slide.slide_id)) is not None
+        ]
+        aurocs, loss = class_aurocs(cases, task), float(log_losses(cases, task).mean())
+        losses = {f"train/{name}_loss": torch.stack(values).mean().item() for name, values in self._losses.items()}
+        self._losses.clear()
+        metrics = losses | {
+            "train/loss": sum(losses.values()),
+            "val/loss": loss,
+            "val/slide_auroc": number(aurocs.mean()),
+            "val/patch_auroc": score_patches(patches, task, 0)["auroc"],
+        }
+        module.log_dict({name: value for name, value in metrics.items() if value is not None}, batch_size=1)
+        self.history.append({"epoch": len(self.history) + 1, "stage": self.stage, **metrics})
+        merit = {"auroc": [round(float(np.nansum(aurocs)), 9), -loss], "loss": [-loss], "last": [0]}[module.select]
+        if not self.best or merit >= self.best["merit"]:
+            epoch = len(self.history)
+            self.best = {"epoch": epoch, "merit": merit, "probabilities": probabilities, "weights": weights_of(module)}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"history": self.history, "best": self.best}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.history, self.best = state_dict["history"], state_dict["best"]
