@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test
+.PHONY: install demo lint test gpu
 
 install: .venv/installed
 
@@ -21,3 +21,7 @@ lint: install
 
 test: lint
 	$(BIN)/pytest --quiet --numprocesses 2
+
+gpu: install
+	$(BIN)/pytest --quiet -m gpu
+	$(BIN)/python benchmarks/end_to_end.py --device cuda

@@ -8,6 +8,7 @@ from datamodules.errors import UserError
 from datamodules.feature_bags import FeatureBags
 from datamodules.features.encoders import TimmEncoder
 from datamodules.features.function import PatchFunction
+from datamodules.patch_clips import PatchClips
 from datamodules.slides.tiling import Tiling
 from datamodules.splits import Split
 from datamodules.synthetic.lesions import SyntheticLesions
@@ -18,6 +19,7 @@ __all__ = [
     "BagData",
     "Cohort",
     "FeatureBags",
+    "PatchClips",
     "PatchFunction",
     "Slide",
     "Split",

@@ -211,14 +211,17 @@ class BagData(LightningDataModule, ABC):
 
     def draw_bag(self, draw: Draw, parts: list[Bag]) -> Bag:
         bag = replace(join(parts), seed=draw.seed)
-        if not draw.training:
-            return bag
-        bag.target = torch.from_numpy(self.task.target(draw.slides[0].labels))
+        if draw.training:
+            bag.target = torch.from_numpy(self.task.target(draw.slides[0].labels))
+        rows = self.drawn_rows(draw, len(bag.features))
+        return bag if rows is None else bag.take(torch.from_numpy(rows))
+
+    def drawn_rows(self, draw: Draw, count: int) -> np.ndarray | None:
+        """None stands for all of them."""
         most = self.sampling.max_patches
-        if most is None or len(bag.features) <= most:
-            return bag
-        rows = np.random.default_rng(draw.seed).choice(len(bag.features), most, replace=False)
-        return bag.take(torch.from_numpy(np.sort(rows)))
+        if not draw.training or most is None or count <= most:
+            return None
+        return np.sort(np.random.default_rng(draw.seed).choice(count, most, replace=False))
 
     def transfer_batch_to_device(self, batch: list[Bag], device: torch.device, dataloader_idx: int) -> list[Bag]:
         return batch if device.type == "cpu" else [bag.to(device) for bag in batch]

@@ -14,9 +14,10 @@ from datamodules.bag_data import BagData, Skipped
 from datamodules.cohorts.cohort import Slide
 from datamodules.errors import UserError, listing
 from datamodules.features.catalog import Catalog
-from datamodules.features.encoders import Encoder, as_encoder
+from datamodules.features.encoders import Encoder
 from datamodules.features.extraction import Extraction, default_batch_size, is_stored
 from datamodules.features.function import PatchFunction
+from datamodules.features.named import as_encoder
 from datamodules.features.precision import asks_full_precision, encoder_dtype
 from datamodules.features.store import Entry, Store
 from datamodules.slides.formats import open_slide
@@ -161,12 +162,15 @@ class FeatureBags(BagData):
 
     def read(self, slide: Slide) -> Bag:
         entry = self.entry(slide)
-        grid = entry.grid()
         parts = [torch.from_numpy(entry.rows(encoder)) for encoder in self.encoders]
+        return self.bag_of(slide, parts[0] if len(parts) == 1 else torch.cat(parts, 1))
+
+    def bag_of(self, slide: Slide, features: torch.Tensor) -> Bag:
+        entry = self.entry(slide)
+        grid = entry.grid()
         extras = {
             name: torch.from_numpy(column).float()
             for function in self.extras
             for name, column in zip(function.columns, entry.rows(function).T, strict=True)
         }
-        features = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
         return Bag(features, torch.from_numpy(grid.coords), grid.stride, extras, slides={slide.slide_id: len(features)})

@@ -8,12 +8,18 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from lightning import LightningModule
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from datamodules import Bag, BagData, Task, UserError
+from datamodules import Bag, BagData, PatchClips, Task, UserError
+from datamodules.features.encoders import PatchNetwork
+from datamodules.features.precision import autocast, encoder_dtype
+from datamodules.patch_clips import PixelBag
 from datamodules.sampling import Sampling
 from mil_lightning.aggregator import AggregatorFactory, Output
+from mil_lightning.end_to_end import EndToEnd
+from mil_lightning.standardize import Standardize
+from mil_lightning.two_pass import encode
 
 OptimizerFactory = Callable[[Iterable], Optimizer]
 
@@ -38,24 +44,6 @@ class Prediction:
     maps: dict[str, np.ndarray]
 
 
-class Standardize(nn.Module):
-    mean: Tensor
-    deviation: Tensor
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.register_buffer("mean", torch.zeros(width))
-        self.register_buffer("deviation", torch.ones(width))
-
-    def fit(self, mean: Tensor, deviation: Tensor) -> None:
-        self.mean.copy_(mean)
-        # A feature that is almost constant in training must not explode on a slide where it is not.
-        self.deviation.copy_(deviation.clamp(min=max(0.01 * float(deviation.mean()), 1e-6)))
-
-    def forward(self, features: Tensor) -> Tensor:
-        return features.to(self.mean.dtype, copy=True).sub_(self.mean).div_(self.deviation)
-
-
 class Mil(LightningModule):
     """Trains an aggregator on slide labels.
 
@@ -65,7 +53,9 @@ class Mil(LightningModule):
         schedule: `cosine` lowers the learning rate to zero over the epochs.
         sampling: How training bags are drawn.
         standardize: Scales each feature by its mean and deviation on the training slides.
-        select: What picks the epoch on the validation slides: AUROC (ties go to the lower loss), loss, or nothing.
+        select: What picks the epoch on the n validation slides. `auroc` keeps the latest whose AUROC is within 1/n of
+            the best, `loss` the one with the lowest loss, and `last` the last.
+        end_to_end: How the encoder is trained, if the data is `PatchClips`.
     """
 
     def __init__(
@@ -76,11 +66,14 @@ class Mil(LightningModule):
         sampling: Sampling | None = None,
         standardize: bool = True,
         select: Literal["auroc", "loss", "last"] = "auroc",
+        end_to_end: EndToEnd | None = None,
     ) -> None:
         super().__init__()
         self.make_aggregator, self.make_optimizer, self.schedule = aggregator, optimizer, schedule
         self.sampling = sampling or Sampling()
         self.standardizes, self.select = standardize, select
+        self.end_to_end = end_to_end or EndToEnd()
+        self.encoder: PatchNetwork | None = None
 
     def build(self, in_features: int, task: Task) -> None:
         """Makes the network, whose shape follows from the data."""
@@ -94,10 +87,40 @@ class Mil(LightningModule):
         self.build(len(mean), data.task)
         if self.standardizes:
             self.standardize.fit(mean, deviation)
+        if not isinstance(data, PatchClips):
+            yield from self.frozen_stages(data)
+            return
+        encoder, frozen_epochs = data.encoder.network(), self.end_to_end.frozen_epochs
+        self.end_to_end.freeze_layers(encoder.backbone)
+        if frozen_epochs:
+            yield from (replace(stage, epochs=frozen_epochs) for stage in self.frozen_stages(data))
+        self.encoder, self._asked_precision, data.streaming = encoder, data.precision, True
+        yield Stage("end-to-end", may_keep_start=frozen_epochs > 0)
+
+    def frozen_stages(self, data: BagData) -> Iterator[Stage]:
+        """The fits on stored features. A method of several overrides this."""
         yield Stage()
 
     def forward(self, bag: Bag) -> Output:
-        return self.aggregator(replace(bag, features=self.standardize(bag.features)))
+        if not isinstance(bag, PixelBag):
+            return self.aggregator(replace(bag, features=self.standardize(bag.features)))
+        features = self._encode(bag)
+        # The aggregator is cheap beside the encoder, and in half precision its scores would tie.
+        with autocast(self.device, torch.float32):
+            return self.aggregator(replace(bag, features=self.standardize(features)))
+
+    def _encode(self, bag: PixelBag) -> Tensor:
+        assert self.encoder is not None and bag.pixels is not None
+        settings, dtype = self.end_to_end, encoder_dtype(self.device, self._asked_precision)
+        features = encode(self.encoder, bag.pixels, dtype, settings.samples if settings.gradient == "sampled" else None)
+        if features.requires_grad:
+            settings.shape_gradient(features)
+            if self.standardizes:
+                self.standardize.observe(features)
+        return features
+
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        self.standardize.follow(self.end_to_end.momentum)
 
     def training_step(self, bags: list[Bag], batch_idx: int) -> dict[str, Tensor]:
         _seed(self.device, bags[0].seed)
@@ -132,7 +155,11 @@ class Mil(LightningModule):
         return predictions
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        return [{"params": list(self.aggregator.parameters())}]
+        groups: list[dict[str, Any]] = [{"params": list(self.aggregator.parameters())}]
+        if self.encoder is not None:
+            rate = {} if self.end_to_end.encoder_lr is None else {"lr": self.end_to_end.encoder_lr}
+            groups.append({"params": [weight for weight in self.encoder.parameters() if weight.requires_grad], **rate})
+        return groups
 
     def configure_optimizers(self) -> Any:
         optimizer = self.make_optimizer(self.parameter_groups())
@@ -141,11 +168,13 @@ class Mil(LightningModule):
             if group.get("fused", False) is None and not group.get("foreach"):
                 group["fused"] = True
         steps = max(1, self.trainer.estimated_stepping_batches)
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self.rate_factor(step / steps))
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self.rate_factor(step, steps))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
-    def rate_factor(self, progress: float) -> float:
-        return (1 + math.cos(math.pi * progress)) / 2 if self.schedule == "cosine" else 1.0
+    def rate_factor(self, step: int, steps: float) -> float:
+        warmup = 0 if self.encoder is None else self.end_to_end.warmup * steps
+        rising = min(1, (step + 1) / max(warmup, 1))
+        return rising * ((1 + math.cos(math.pi * step / steps)) / 2 if self.schedule == "cosine" else 1)
 
 
 def _seed(device: torch.device, seed: int) -> None:

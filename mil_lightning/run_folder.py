@@ -110,7 +110,8 @@ class RunFolder:
 
     def save_fold(self, fold: str, model: Mil, result: FoldResult) -> None:
         home = self.fold(fold)
-        weights = {name: value.contiguous() for name, value in model.state_dict().items()}
+        # A trained encoder has a file of its own.
+        weights = {k: value.contiguous() for k, value in model.state_dict().items() if not k.startswith("encoder.")}
         write_bytes(home / "model.safetensors", safetensors.torch.save(weights, {"format": str(FORMAT)}))
         columns = list(dict.fromkeys(name for epoch in result.history for name in epoch))
         write_csv(home / "history.csv", columns, ([epoch.get(name) for name in columns] for epoch in result.history))

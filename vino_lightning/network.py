@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from datamodules import Bag, Task, UserError
 from mil_lightning.aggregator import Aggregator, Output, log_mean_exp
-from mil_lightning.attention import dense_layers
+from mil_lightning.layers import Dropout, dense_layers
 from vino_lightning.branches import BagBranch, InstanceBranch, evidence, with_negative
 from vino_lightning.clips import Clips
 from vino_lightning.transformer import ClipTransformer
@@ -51,7 +51,7 @@ class VinoNetwork(Aggregator):
             raise UserError("VINO needs clip_side, views and heads of 1 or more, and a width that its heads divide.")
         self.grouping, self.clip_side, self.pooling, self.views = clips, clip_side, pooling, views
         self.blend, self.instance_weight = blend, instance_weight
-        self.embed = nn.Sequential(nn.Dropout(feature_dropout), *dense_layers(in_features, [width], dropout))
+        self.embed = nn.Sequential(Dropout(feature_dropout), *dense_layers(in_features, [width], dropout))
         self.transformer = ClipTransformer(width, heads, self.classes, dropout)
         self.bag_branch = BagBranch(width, self.classes)
         self.instance_branch = InstanceBranch(width, len(task.findings))
@@ -80,13 +80,14 @@ class VinoNetwork(Aggregator):
     def _view(self, patches: Tensor, clips: Clips) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Evidence for each finding: of the slide, and per patch of its clip, the instance head and the affinity."""
         tokens, contextual = self.transformer(clips.pack(patches), clips.filled)
-        per_clip = evidence(self.bag_branch(tokens), self.task)
+        clip = evidence(self.bag_branch(tokens), self.task).index_select(0, clips.clip)
         if self.pooling == "scores":
-            slide = log_mean_exp(per_clip)
+            # Over patches, so that a sliver of a clip at the tissue's edge counts less than a whole one.
+            slide = log_mean_exp(clip)
         else:
             slide = evidence(self.bag_branch(tokens.mean(0)), self.task)
         affinity = evidence(clips.unpack(contextual @ tokens.mT) / tokens.shape[-1] ** 0.5, self.task)
-        return slide, per_clip[clips.clip], clips.unpack(self.instance_branch(contextual)), affinity
+        return slide, clip, clips.unpack(self.instance_branch(contextual)), affinity
 
     def losses(self, output: Output, target: Tensor) -> dict[str, Tensor]:
         internals, present = output.internals, target[self.task.findings]

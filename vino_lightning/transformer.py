@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from mil_lightning.layers import Dropout
+
 
 class ClipTransformer(nn.Module):
     """Adds a token per class to each clip, and mixes them by one multi-head self-attention. Order means nothing."""
@@ -13,7 +15,7 @@ class ClipTransformer(nn.Module):
         self.tokens = nn.Parameter(0.02 * torch.randn(classes, width))
         self.norm = nn.LayerNorm(width)
         self.attention = nn.MultiheadAttention(width, heads, batch_first=True)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         self.out_norm = nn.LayerNorm(width)
 
     def forward(self, clips: Tensor, filled: Tensor) -> tuple[Tensor, Tensor]:

@@ -35,17 +35,14 @@ class FileIndex:
                 children[:] = sorted(child for child in children if not child.startswith("."))
                 for name in sorted(names):
                     if name.lower().endswith(tuple(suffixes)) and not name.startswith("."):
-                        self._files[self._key(name)].append(Path(parent, name))
-
-    def _key(self, name: str) -> str:
-        return normalize("NFC", strip_suffix(name, self.suffixes)).casefold()
+                        self._files[_key(strip_suffix(name, suffixes))].append(Path(parent, name))
 
     def id_of(self, path: Path) -> str:
         return strip_suffix(path.name, self.suffixes)
 
     def find(self, name: str) -> Path | None:
         """The file of a slide id, which may be given with its suffix."""
-        found = self._files.get(self._key(name), [])
+        found = self._files.get(_key(name)) or self._files.get(_key(strip_suffix(name, self.suffixes)), [])
         if len(found) > 1:
             exact = [path for path in found if name in (path.name, self.id_of(path))]
             if len(exact) != 1:
@@ -55,6 +52,10 @@ class FileIndex:
 
     def all(self) -> list[Path]:
         return [path for paths in self._files.values() for path in paths]
+
+
+def _key(slide_id: str) -> str:
+    return normalize("NFC", slide_id).casefold()
 
 
 def _raise(error: OSError) -> None:

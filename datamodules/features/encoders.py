@@ -84,6 +84,17 @@ class TimmEncoder(Encoder):
     def file(self) -> Path | None:
         return None if self.weights in ("pretrained", "random") else Path(self.weights).expanduser()
 
+    @property
+    def seen(self) -> dict[str, list[str]]:
+        from datamodules.features.exported import description_of
+
+        description = description_of(self.file) if self.file else None
+        return description["seen"] if description else {}
+
+    def architecture(self) -> dict[str, Any]:
+        """The arguments that rebuild this network, given its weights."""
+        return {"name": self._settings["timm"], "model_args": self.model_args}
+
     def settings(self, center: str) -> dict[str, Any]:
         return self._settings
 
@@ -149,7 +160,3 @@ def load_weights(backbone: Any, file: Path) -> None:
         backbone.load_state_dict({key: value for key, value in state.items() if not key.startswith(heads)})
     except Exception as error:
         raise UserError(f"{file} does not hold this encoder's weights: {str(error)[:600]}") from error
-
-
-def as_encoder(given: str | PatchFunction) -> PatchFunction:
-    return TimmEncoder(given) if isinstance(given, str) else given

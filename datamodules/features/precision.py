@@ -2,13 +2,18 @@
 
 import torch
 
-_ASKED = {"32": torch.float32, "64": torch.float32, "16": torch.float16, "bf16": torch.bfloat16}
+from datamodules.errors import UserError
+
+_ASKED = {"32": torch.float32, "32-true": torch.float32, "16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 
 
 def encoder_dtype(device: torch.device, precision: str | int | None = None) -> torch.dtype:
     """The format of a Trainer's `precision`, or without one the fastest that the device has natively."""
     if precision is not None:
-        return _ASKED[str(precision).split("-")[0]]
+        if (asked := _ASKED.get(str(precision))) is None:
+            raise UserError(f"trainer.precision is {precision}, and must be 32, 16-mixed or bf16-mixed.")
+        # As Lightning does, since it has no fp16 scaler on a CPU.
+        return torch.bfloat16 if asked == torch.float16 and device.type == "cpu" else asked
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
     if device.type == "cpu":
@@ -21,7 +26,7 @@ def asks_full_precision(precision: str | int | None) -> bool:
     return precision is not None and encoder_dtype(torch.device("cpu"), precision) == torch.float32
 
 
-def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+def autocast(device: torch.device, dtype: torch.dtype, cache: bool = True) -> torch.autocast:
     if dtype == torch.float32:
         return torch.autocast(device.type, enabled=False)
-    return torch.autocast(device.type, dtype)
+    return torch.autocast(device.type, dtype, cache_enabled=cache)

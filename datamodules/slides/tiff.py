@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG
+from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG, RESUNIT
 from tiffslide import TiffSlide
 
 from datamodules.errors import UnusableSlide
@@ -31,21 +31,21 @@ class TiffReader(Reader):
             raise
 
     def _read_header(self) -> None:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "hamamatsu-format")
-            slide = TiffSlide(self._file, tifffile_options={"name": self.path.name})
-            properties = slide.properties
+        slide = TiffSlide(self._file, tifffile_options={"name": self.path.name})
         tiff = slide.ts_tifffile
-        series = tiff.series[properties["tiffslide.series-index"]]
+        series, properties = tiff.series[0], _properties(slide)
         self._pages: list[Any] = [level.keyframe for level in series.levels]
         self._check_pixels(self._pages[0])
-        self.stated_mpp = _ome_mpp(tiff.ome_metadata) if tiff.ome_metadata else properties["tiffslide.mpp-x"]
+        if series.axes not in ("YXS", "SYX"):
+            raise UnusableSlide(f"{self.path.name} is a stack of images (axes {series.axes}), not one slide")
+        self.stated_mpp = _ome_mpp(tiff.ome_metadata) if tiff.ome_metadata else properties.get("tiffslide.mpp-x")
         self.scanner = " ".join(str(properties.get(k) or "") for k in ("tiffslide.vendor", "aperio.ScanScope ID"))
         self.scanner = self.scanner.strip()
         self.levels = []
+        full = self._pages[0].imagewidth, self._pages[0].imagelength
         for page in self._pages:
             size = page.imagewidth, page.imagelength
-            downsample = downsample_of(size, slide.dimensions)
+            downsample = downsample_of(size, full)
             if tiff.is_philips:  # its levels halve exactly, but keep some padding
                 downsample = 2 ** round(np.log2(downsample))
             width, height = _segment_size(page)
@@ -72,13 +72,17 @@ class TiffReader(Reader):
         planes = 3 if page.planarconfig == PLANARCONFIG.SEPARATE else 1
         if stacked == planes == 1:
             return self._segment(page, row * across + column)
-        tile = np.full((stacked * height, width, 3 if planes == 3 else page.samplesperpixel), 255, np.uint8)
-        for plane in range(planes):
-            channels = slice(plane, plane + 1) if planes == 3 else slice(None)
-            for part in range(min(stacked, down - row * stacked)):
-                segment = self._segment(page, (plane * down + row * stacked + part) * across + column)
-                if segment is not None:
-                    tile[part * height : part * height + len(segment), : segment.shape[1], channels] = segment
+        segments = {
+            (plane, part): self._segment(page, (plane * down + row * stacked + part) * across + column)
+            for plane, part in np.ndindex(planes, min(stacked, down - row * stacked))
+        }
+        gaps = any(segment is None for segment in segments.values())
+        tile = np.zeros((stacked * height, width, 4 if gaps else 3 if planes == 3 else page.samplesperpixel), np.uint8)
+        for (plane, part), segment in segments.items():
+            if segment is not None:
+                target = tile[part * height : part * height + len(segment), : segment.shape[1]]
+                target[..., 3:] = 255  # the gaps stay transparent
+                target[..., plane : plane + segment.shape[2]] = segment
         return tile
 
     def _segment(self, page: Any, index: int) -> np.ndarray | None:
@@ -95,6 +99,17 @@ class TiffReader(Reader):
 
     def close(self) -> None:
         self._file.close()
+
+
+def _properties(slide: TiffSlide) -> dict[str, Any]:
+    series = slide.ts_tifffile.series[0]
+    if series.axes != "YXS":  # tiffslide refuses colour planes that are stored apart
+        page: Any = series.keyframe
+        per_micron = page.resolutionunit != RESUNIT.NONE and page.get_resolution(RESUNIT.MICROMETER)[0]
+        return {"tiffslide.mpp-x": 1 / per_micron} if per_micron else {}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "hamamatsu-format")
+        return slide.properties
 
 
 def _segment_size(page: Any) -> tuple[int, int]:

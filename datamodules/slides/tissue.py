@@ -15,7 +15,7 @@ _STAIN_CONTRAST = 0.04
 _CONTRAST_PER_DENSITY = 0.2
 _BLACK = 30
 _FLAT = 6
-_DARKEST_GLASS = 140
+_DARKEST_GLASS, _STRONGEST_TINT = 140, 50
 _SQUARE = np.ones((3, 3), np.uint8)
 # HSV boxes (hue in half degrees): green and turquoise markers, then blue ones, which need more saturation than
 # haematoxylin has.
@@ -28,7 +28,7 @@ def glass_colour(thumbnail: np.ndarray) -> Colour:
     sample = np.ascontiguousarray(thumbnail[::step, ::step])
     flat = _brightest(cv2.morphologyEx(sample, cv2.MORPH_GRADIENT, _SQUARE)) <= _FLAT
     darkest = _darkest(sample)
-    candidates = flat & (darkest >= _DARKEST_GLASS)
+    candidates = flat & (darkest >= _DARKEST_GLASS) & (_brightest(sample) - darkest <= _STRONGEST_TINT)
     # Scanners pad with pure white, which may outnumber the glass itself.
     if (unpadded := candidates & (darkest < 254)).mean() > 0.2:
         candidates = unpadded

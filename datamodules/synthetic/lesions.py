@@ -52,7 +52,7 @@ class SyntheticLesions(Painted):
 
 def _paint_slide(side: int, lesions: list[str], rng: np.random.Generator) -> tuple[np.ndarray, list]:
     def tissue(stroma: tuple[int, ...], nucleus: tuple[int, ...], crowding: float) -> np.ndarray:
-        layer = np.float32(stroma) + rng.normal(0, 3, 3) + 9 * mottling(side, 12, rng)[..., None]
+        layer = np.array(stroma) + rng.normal(0, 3, 3) + 9 * mottling(side, 12, rng)[..., None]
         layer = layer.clip(0, 255).astype(np.uint8)
         for x, y in rng.integers(side, size=(int(crowding * side**2), 2)).tolist():
             cv2.circle(layer, (x, y), 3 + (x + y) % 2, nucleus, -1, cv2.LINE_AA)

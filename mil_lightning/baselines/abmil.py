@@ -4,7 +4,7 @@ from torch import nn
 
 from datamodules import Bag, Task
 from mil_lightning.aggregator import Aggregator, Output
-from mil_lightning.attention import Attention, dense_layers
+from mil_lightning.layers import Attention, dense_layers
 
 
 class Abmil(Aggregator):

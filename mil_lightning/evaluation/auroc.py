@@ -38,5 +38,5 @@ def interval(values: np.ndarray) -> list[float] | None:
     return np.percentile(defined, [2.5, 97.5]).tolist() if len(defined) else None
 
 
-def number(value: float | np.ndarray) -> float | None:
+def number(value: float | np.floating | np.ndarray) -> float | None:
     return None if np.isnan(value) else float(value)

@@ -22,7 +22,8 @@ def held_out_cases(
     folds: Sequence[Fold], results: Mapping[str, FoldResult], task: Task, evaluation: Evaluation
 ) -> tuple[Cases, Cases]:
     """The test slides and the test patients, each with the thresholds that its fold's validation chose."""
-    for_slides, for_patients = [], []
+    for_slides: list[Cases] = []
+    for_patients: list[Cases] = []
     for fold in folds:
         validation = Cases.of(fold.val, results[fold.name].val, task, fold.name)
         pooled = validation.by_patient(task, evaluation.patient_pooling)

@@ -8,12 +8,17 @@ from datamodules import FeatureBags
 from datamodules.splits import Fold
 from mil_lightning.study import Study
 
-_SELECTION = {"auroc": "the highest validation AUROC", "loss": "the lowest validation loss", "last": "the last weights"}
+_SELECTION = {
+    "auroc": "The latest epoch whose AUROC on the n validation slides was within 1/n of the best was kept.",
+    "loss": "The epoch with the lowest validation loss was kept.",
+    "last": "The last epoch was kept.",
+}
 
 
 def methods_paragraph(study: Study, folds: Sequence[Fold]) -> str:
     settings, task, data, slides = study.experiment.plain(), study.task, study.data, study.slides
     model, evaluation = settings["model"]["init_args"], settings["evaluation"]
+    optimizer = _call(model["optimizer"], ("lr", "weight_decay"))
     split = {
         "given": "Slides were split as the label sheet gives",
         "kfold": f"Patients were split into {len(folds)} stratified folds",
@@ -24,11 +29,11 @@ def methods_paragraph(study: Study, folds: Sequence[Fold]) -> str:
         f"({task.describe()}); {len(study.skipped)} further slides could not be used.",
         _features(data) if isinstance(data, FeatureBags) else "Patch features were imported from another tool.",
         "Features were standardised on each fold's training slides." if model["standardize"] else "",
-        f"The aggregator was {_call(model['aggregator'])}, trained with {_call(model['optimizer'], ('lr', 'weight_decay'))}"
-        f" on a {model['schedule']} schedule for {settings['trainer']['max_epochs']} epochs, "
+        f"The aggregator was {_call(model['aggregator'])}, trained with {optimizer} "
+        f"on a {model['schedule']} schedule for {settings['trainer']['max_epochs']} epochs, "
         f"with one bag per {data.bag} and seed {study.experiment.seed}.",
         f"{split}, and no patient was in more than one of training, validation and test.",
-        f"The epoch with {_SELECTION[model['select']]} was kept.",
+        _SELECTION[model["select"]],
         "Thresholds maximise sensitivity plus specificity on validation." if task.kind != "multiclass" else "",
         f"A patient's probability is the {evaluation['patient_pooling']} over the slides. Metrics were computed on the "
         f"pooled test predictions, with 95% percentile intervals from {evaluation['resamples']:,} bootstrap resamples "

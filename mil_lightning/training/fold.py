@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from lightning import Callback, Trainer, seed_everything
 
-from datamodules import BagData, Task, UserError
+from datamodules import BagData, PatchClips, Task, UserError
+from datamodules.features.exported import export_encoder
+from datamodules.features.precision import encoder_dtype
 from datamodules.splits import Fold
 from mil_lightning.experiment import Experiment
 from mil_lightning.module import Mil, Stage
@@ -37,6 +39,8 @@ def train_fold(experiment: Experiment, data: BagData, fold: Fold, task: Task) ->
     trainer.predict(model, datamodule=data, return_predictions=False)
     test = gather(recorder.probabilities)
     if trainer.is_global_zero:
+        if isinstance(data, PatchClips) and model.encoder is not None:
+            export_encoder(home / "encoder.safetensors", data.encoder, model.encoder, fold.train + fold.val)
         best = validation.best
         folder.save_fold(fold.name, model, FoldResult(best["epoch"], validation.history, best["probabilities"], test))
 
@@ -46,6 +50,9 @@ def _fit(experiment: Experiment, model: Mil, data: BagData, stage: Stage, valida
     validation.stage = stage.name
     validation.best = validation.best | {"weights": weights_of(model)} if stage.may_keep_start else {}
     options: dict[str, Any] = {"default_root_dir": done.parent} | ({"max_epochs": stage.epochs} if stage.epochs else {})
+    device = make_trainer(experiment).strategy.root_device
+    if model.encoder is not None and encoder_dtype(device, data.precision) == torch.float16:
+        options["precision"] = "16-mixed"  # for its gradient scaler
     trainer = make_trainer(experiment, [validation, SaveEachEpoch(last)], f"Fold {fold.name}, {stage.name}", **options)
     trainer.fit(model.train(), datamodule=data, ckpt_path=last if last.exists() else None, weights_only=True)
     if not validation.best:
@@ -65,8 +72,8 @@ class _Recorder(Callback):
         self.slides = {slide.slide_id: slide for slide in data.fold.test}
         self.probabilities: dict[str, list[float]] = {}
 
-    def on_predict_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any, **__: Any) -> None:
+    def on_predict_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, *_: Any, **__: Any) -> None:
         for name, prediction in outputs.items():
             self.probabilities[name] = prediction.probabilities.tolist()
             grid = self.data.grid(self.slides[name])
-            self.folder.save_patches(name, prediction, grid, module.aggregator.score_kind, module.task)
+            self.folder.save_patches(name, prediction, grid, pl_module.aggregator.score_kind, pl_module.task)

@@ -23,7 +23,8 @@ def make_trainer(experiment: Experiment, callbacks: Sequence[Callback] = (), tit
         if trainer.num_devices * trainer.num_nodes == 1 or options["strategy"] not in ("auto", "ddp"):
             return trainer
         # Ranks evaluate different numbers of slides, so no step of evaluation may wait for the others' buffers.
-        return Trainer(**options | {"strategy": DDPStrategy(find_unused_parameters=True, broadcast_buffers=False)})
+        options["strategy"] = DDPStrategy(find_unused_parameters=True, broadcast_buffers=False)
+        return Trainer(**options)
     except (MisconfigurationException, ValueError) as error:
         raise UserError(f"{experiment.name}, trainer: {error}") from error
 

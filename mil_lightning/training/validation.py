@@ -29,7 +29,7 @@ class Validation(Callback):
         self.stage = ""
         self.history: list[dict[str, Any]] = []
         self.best: dict[str, Any] = {}
-        """The chosen `epoch` (an index into the history), its `merit`, validation `probabilities` and `weights`."""
+        """The chosen `epoch` with its `weights` and validation `probabilities`, and the `peak` merit so far."""
         self._predictions: dict[str, Prediction] = {}
         self._losses: dict[str, list[Tensor]] = defaultdict(list)
         outlined = any(slide.outlines for slide in data.fold.val)
@@ -40,7 +40,7 @@ class Validation(Callback):
             if name != "loss":
                 self._losses[name].append(loss)
 
-    def on_validation_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any, **__: Any) -> None:
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, *_: Any, **__: Any) -> None:
         self._predictions |= outputs
 
     def on_validation_epoch_end(self, trainer: Trainer, module: Any) -> None:
@@ -66,10 +66,13 @@ class Validation(Callback):
         }
         module.log_dict({name: value for name, value in metrics.items() if value is not None}, batch_size=1)
         self.history.append({"epoch": len(self.history) + 1, "stage": self.stage, **metrics})
-        merit = {"auroc": [round(float(np.nansum(aurocs)), 9), -loss], "loss": [-loss], "last": [0]}[module.select]
-        if not self.best or merit >= self.best["merit"]:
+        merit = {"auroc": float(np.nan_to_num(aurocs).mean()), "loss": -loss, "last": 0.0}[module.select]
+        # On few slides an early epoch often leads by luck, so a later one wins unless it trails by a slide's worth.
+        tolerance = 1 / len(slides) if module.select == "auroc" else 0
+        peak = max(merit, self.best.get("peak", merit))
+        if merit >= peak - tolerance:
             epoch = len(self.history)
-            self.best = {"epoch": epoch, "merit": merit, "probabilities": probabilities, "weights": weights_of(module)}
+            self.best = {"epoch": epoch, "peak": peak, "probabilities": probabilities, "weights": weights_of(module)}
 
     def state_dict(self) -> dict[str, Any]:
         return {"history": self.history, "best": self.best}

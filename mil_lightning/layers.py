@@ -1,6 +1,21 @@
-"""The attention scorer that several methods share."""
+"""Layers that several methods share."""
 
+import torch
 from torch import Tensor, nn
+
+
+class Dropout(nn.Dropout):
+    """On a CPU, torch draws one random number per value, which costs more than the layers around it.
+
+    This cuts each draw of 64 bits into four.
+    """
+
+    def forward(self, values: Tensor) -> Tensor:
+        if not self.training or not 0 < self.p < 1 or values.device.type != "cpu":
+            return super().forward(values)
+        draws = torch.empty(-(-values.numel() // 4), dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
+        kept = draws[: values.numel()].view(values.shape) >= round(self.p * 65535) - 32768
+        return values * kept.to(values.dtype).div_(1 - self.p)
 
 
 class Attention(nn.Module):
@@ -10,7 +25,7 @@ class Attention(nn.Module):
         super().__init__()
         self.content = nn.Linear(in_features, width)
         self.gate = nn.Linear(in_features, width) if gated else None
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         self.score = nn.Linear(width, branches)
 
     def forward(self, patches: Tensor) -> Tensor:
@@ -24,5 +39,5 @@ def dense_layers(in_features: int, widths: list[int], dropout: float, bias: bool
     """A linear layer, ReLU and dropout for each width."""
     layers = nn.Sequential()
     for inputs, outputs in zip([in_features, *widths], widths, strict=False):
-        layers.extend([nn.Linear(inputs, outputs, bias), nn.ReLU(inplace=True), nn.Dropout(dropout)])
+        layers.extend([nn.Linear(inputs, outputs, bias), nn.ReLU(inplace=True), Dropout(dropout)])
     return layers

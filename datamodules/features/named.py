@@ -1,0 +1,15 @@
+"""Encoders that an experiment lists by a name or a path alone."""
+
+from pathlib import Path
+
+from datamodules.features.encoders import TimmEncoder
+from datamodules.features.exported import load_exported
+from datamodules.features.function import PatchFunction
+
+
+def as_encoder(given: str | PatchFunction) -> PatchFunction:
+    if not isinstance(given, str):
+        return given
+    if Path(given).suffix in (".safetensors", ".pth", ".pt", ".bin", ".tar", ".ckpt"):
+        return load_exported(given)
+    return TimmEncoder(given)

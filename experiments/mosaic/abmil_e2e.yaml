@@ -1,0 +1,2 @@
+__include__: [_cohort.yaml, ../_methods/abmil.yaml, ../_methods/random_64.yaml]
+trainer: {max_epochs: 4}

@@ -1,0 +1,50 @@
+"""The settings of training the encoder with the aggregator."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor, nn
+
+from datamodules import UserError
+
+
+@dataclass
+class EndToEnd:
+    """Applies when the data is `PatchClips`. `trainer.max_epochs` counts the epochs with the encoder unfrozen.
+
+    Args:
+        frozen_epochs: Epochs on stored features before the encoder is unfrozen. Validation may keep that model.
+        gradient: `exact` sends every patch's gradient into the encoder. `sampled` draws `samples` patches in proportion
+            to their gradient and reweights them, which is unbiased. The loss always sees the whole bag.
+        samples: Patches per bag for the sampled gradient.
+        encoder_lr: The encoder's learning rate. `null` gives it the aggregator's.
+        warmup: The share of the steps over which the learning rates rise from zero.
+        center_gradient: Sends no gradient through a bag's mean feature. Else the encoder learns to move whole slides,
+            and with one slide per step the features swing until the aggregator fails.
+        momentum: How fast the standardisation follows the encoder, per step.
+        frozen_layers: Names of the encoder's first layers that stay frozen, such as `[conv1, bn1, layer1]`.
+    """
+
+    frozen_epochs: int = 10
+    gradient: Literal["sampled", "exact"] = "sampled"
+    samples: int = 32
+    encoder_lr: float | None = 2e-5
+    warmup: float = 0.1
+    center_gradient: bool = True
+    momentum: float = 0.05
+    frozen_layers: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.samples < 1 or self.frozen_epochs < 0:
+            raise UserError("model.end_to_end needs samples of 1 or more, and frozen_epochs of 0 or more.")
+
+    def freeze_layers(self, backbone: nn.Module) -> None:
+        for name in self.frozen_layers:
+            if (layer := dict(backbone.named_modules()).get(name)) is None:
+                known = ", ".join(child for child, _ in backbone.named_children())
+                raise UserError(f"model.end_to_end.frozen_layers names {name!r}, and the encoder has: {known}.")
+            layer.requires_grad_(False)
+
+    def shape_gradient(self, features: Tensor) -> None:
+        if self.center_gradient and len(features) > 1:
+            features.register_hook(lambda gradient: gradient - gradient.mean(0))

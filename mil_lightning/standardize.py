@@ -1,0 +1,39 @@
+"""Scales each feature to mean 0 and deviation 1 on the training slides."""
+
+import torch
+from torch import Tensor, distributed, nn
+
+
+class Standardize(nn.Module):
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("deviation", torch.ones(width))
+        self._observed: list[Tensor] = []
+
+    def fit(self, mean: Tensor, deviation: Tensor) -> None:
+        self.mean.copy_(mean)
+        # A feature that is almost constant in training must not explode on a slide where it is not.
+        self.deviation.copy_(deviation.clamp(min=(0.01 * deviation.mean()).clamp(min=1e-6)))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features.to(self.mean.dtype, copy=True).sub_(self.mean).div_(self.deviation)
+
+    @torch.no_grad()
+    def observe(self, features: Tensor) -> None:
+        """Notes a training bag's moments around the present mean."""
+        offsets = features - self.mean
+        self._observed.append(torch.stack([offsets.mean(0), offsets.square_().mean(0)]))
+
+    def follow(self, momentum: float) -> None:
+        """Moves towards what all ranks have observed since the last call, so as to keep up with a changing encoder."""
+        if not self._observed:
+            return
+        moments, self._observed = torch.stack(self._observed).mean(0), []
+        if distributed.is_initialized():
+            distributed.all_reduce(moments)
+            moments /= distributed.get_world_size()
+        self.fit(self.mean + momentum * moments[0], torch.lerp(self.deviation.square(), moments[1], momentum).sqrt())

@@ -1,0 +1,126 @@
+import os
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tifffile
+import timm
+import torch
+from safetensors.torch import save_file
+
+from datamodules import FeatureBags, Split, Table, Tiling, TimmEncoder, UserError
+from datamodules.features import extraction
+from datamodules.sampling import Sampling
+from datamodules.synthetic.painting import write_pyramid
+from tests.helpers import BINARY, PINK, canvas, slide
+
+CPU = torch.device("cpu")
+
+
+def bags(folder, name="test_resnet", patch_size=32, mpp=0.5, **options):
+    options = {"encoders": [TimmEncoder(name, "random")], "store": str(folder / "store")} | options
+    return FeatureBags(Tiling(patch_size, mpp), **options)
+
+
+def prepared(data, root, count=2):
+    slides, _ = data.identify(Table(str(root)).read().slides[:count])
+    assert data.extract(slides, CPU) == {}
+    return slides
+
+
+@pytest.mark.parametrize(("name", "resized"), [("test_resnet", None), ("test_vit", 160)])
+def test_features_equal_timm_on_plainly_read_pixels(painted, tmp_path, name, resized):
+    data = bags(tmp_path, name, batch_size=7, workers=2)
+    data.precision = 32
+    (first, _) = prepared(data, painted)
+    bag, image = data.read(first), torch.from_numpy(tifffile.imread(first.path)).permute(2, 0, 1) / 255
+    torch.manual_seed(0)
+    model = timm.create_model(name, num_classes=0).eval()
+    patches = torch.stack([image[:, y : y + 32, x : x + 32] for x, y in bag.coords])
+    patches = torch.nn.functional.interpolate(patches, resized or 32, mode="bilinear")
+    mean, std = (torch.tensor(model.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
+    torch.testing.assert_close(bag.features, model((patches - mean) / std), atol=1e-4, rtol=1e-4)
+
+
+def test_the_store_is_keyed_by_content_and_settings(cohort, tmp_path):
+    slides = prepared(bags(tmp_path), cohort)
+    assert bags(tmp_path).unprepared(slides) == []
+    for other in (bags(tmp_path, "test_vit"), bags(tmp_path, patch_size=64), bags(tmp_path, mpp=1.0)):
+        assert other.unprepared(slides) == slides
+    assert bags(tmp_path).unprepared([replace(slides[0], mpp=0.25)])
+    os.replace(slides[0].path, cohort / "slides" / "renamed.tif")
+    shutil.copy(cohort / "slides" / "slide_009.tif", slides[1].path)
+    now, _ = bags(tmp_path).identify([slide("renamed", path=cohort / "slides" / "renamed.tif"), slides[1]])
+    assert bags(tmp_path).unprepared(now) == now[1:]
+
+
+def test_changed_weights_are_not_stale_and_wrong_ones_are_refused(painted, tmp_path):
+    def with_weights(name):
+        if name:
+            save_file(timm.create_model(name).state_dict(), tmp_path / "w.safetensors")
+        return bags(tmp_path, encoders=[TimmEncoder("test_resnet", str(tmp_path / "w.safetensors"))])
+
+    slides = prepared(with_weights("test_resnet"), painted)
+    assert with_weights(None).unprepared(slides) == []
+    assert with_weights("test_resnet").unprepared(slides) == slides
+    with pytest.raises(UserError, match=r"w\.safetensors does not hold"):
+        with_weights("test_vit").extract(slides, CPU)
+
+
+def test_one_pass_serves_concatenated_encoders(painted, tmp_path, monkeypatch):
+    passes, read_patches = [], extraction.read_patches
+    monkeypatch.setattr(extraction, "read_patches", lambda *arguments: passes.append(1) or read_patches(*arguments))
+    both = bags(tmp_path, encoders=[TimmEncoder(name, "random") for name in ("test_resnet", "test_vit")])
+    (first,) = prepared(both, painted, 1)
+    parts = [bags(tmp_path, name).read(first).features for name in ("test_resnet", "test_vit")]
+    assert passes == [1] and torch.equal(both.read(first).features, torch.cat(parts, 1))
+
+
+def test_an_interrupted_slide_leaves_nothing_that_counts(painted, tmp_path, monkeypatch):
+    def failing(*arguments):
+        yield next(read_patches(*arguments))
+        raise OSError(5, "the share dropped")
+
+    data, read_patches = bags(tmp_path, batch_size=8), extraction.read_patches
+    slides, _ = data.identify(Table(str(painted)).read().slides[:1])
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="share dropped"):
+        patch.setattr(extraction, "read_patches", failing)
+        data.extract(slides, CPU)
+    assert data.unprepared(slides) == slides
+    (left_by_a_kill := data.entry(slides[0]).folder / ".partial-0.npy").touch()
+    assert data.extract(slides, CPU) == {} and not left_by_a_kill.exists()
+    assert len(data.read(slides[0]).features) == data.size(slides[0])
+
+
+@pytest.mark.parametrize("stated", [None, 0.005, 0.027, 1000])
+def test_a_missing_or_absurd_mpp_is_never_guessed(tmp_path, stated):
+    write_pyramid(tmp_path / "odd.tif", canvas(256, (PINK, 0, 0, 128, 128)), stated)
+    odd = slide("odd", path=tmp_path / "odd.tif")
+    with pytest.raises(UserError, match=r"odd \(states .*`mpp` column"):
+        bags(tmp_path).identify([odd])
+    assert bags(tmp_path).identify([replace(odd, mpp=0.25)])[0][0].mpp == 0.25
+    assert bags(tmp_path, mpp=None).identify([odd])[0][0].mpp is None
+
+
+def test_stored_features_serve_without_slides_but_never_by_name_alone(cohort, tmp_path):
+    (tmp_path / "home").mkdir()
+    slides = prepared(bags(tmp_path / "home"), shutil.move(cohort, tmp_path / "home"))
+    moved = shutil.move(tmp_path / "home", tmp_path / "away")
+    shutil.rmtree(moved / "cohort" / "slides")
+    absent = Table(str(moved / "cohort")).read().slides[:2]
+    assert [s.fingerprint for s in bags(moved).identify(absent)[0]] == [s.fingerprint for s in slides]
+    assert bags(moved).identify([replace(absent[0], folders=(tmp_path / "other",))])[0] == []
+
+
+def test_standardisation_sees_the_training_patches_only(painted, tmp_path):
+    data = bags(tmp_path, cache_gb=0)
+    (fold,) = Split().make(prepared(data, painted, 24))
+    data.use(fold, BINARY, Sampling(), 0)
+    features = np.concatenate([data.read(s).features for s in fold.train], dtype=float)
+    np.testing.assert_allclose(data.feature_statistics(), [features.mean(0), features.std(0)], rtol=1e-4, atol=1e-6)
+
+
+def test_an_unknown_encoder_gets_suggestions():
+    with pytest.raises(UserError, match=r"resnet18\.tv_in1k"):
+        TimmEncoder("resnet18.tv_in1").settings("")

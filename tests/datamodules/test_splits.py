@@ -1,0 +1,80 @@
+from collections import Counter
+from dataclasses import replace
+from itertools import combinations
+
+import numpy as np
+import pytest
+
+from datamodules import Split, Task, UserError
+from datamodules.sampling import Sampling, share_out
+from tests.helpers import slide
+
+TASK = Task("binary", ("a", "b"), "a")
+
+
+def random_cohort(seed):
+    """Patients with several slides, some at two centers, and some files under two names."""
+    rng = np.random.default_rng(seed)
+    return [
+        slide(
+            f"s{n}", "ab"[patient % 2], f"p{patient}", center=str(rng.integers(4)), fingerprint=str(rng.integers(900))
+        )
+        for n, patient in enumerate(rng.integers(70, size=120))
+    ]
+
+
+@pytest.mark.parametrize("method", ["kfold", "leave-one-center-out"])
+@pytest.mark.parametrize("seed", range(10))
+def test_nothing_is_on_two_sides_and_each_slide_is_tested_once(method, seed):
+    slides = random_cohort(seed)
+    folds = Split(method, seed=seed).make(slides)
+    assert Counter(s for fold in folds for s in fold.test) == Counter(slides)
+    for fold in folds:
+        for one, other in combinations(fold.roles.values(), 2):
+            for key in ("patient_id", "fingerprint"):
+                assert not {getattr(s, key) for s in one} & {getattr(s, key) for s in other}
+        if method != "kfold":
+            assert fold.name not in {s.center for s in fold.train + fold.val}
+    assert Split(method, seed=seed).make(slides[::-1])[0].val == folds[0].val
+
+
+def test_folds_are_stratified():
+    for fold in Split("kfold").make([slide(str(n), "ab"[n < 25]) for n in range(100)]):
+        counts = [Counter(s.label for s in slides) for slides in fold.roles.values()]
+        assert counts == [{"a": 48, "b": 16}, {"a": 12, "b": 4}, {"a": 15, "b": 5}]
+
+
+def test_an_official_test_set_is_kept_by_default():
+    slides = [slide(f"{n:02}", "ab"[n % 2], split="test" if n >= 20 else "train") for n in range(30)]
+    (fold,) = Split().make(slides)
+    assert fold.test == slides[20:] and len(fold.val) == 4 and set(fold.train + fold.val) == set(slides[:20])
+    with pytest.raises(UserError, match=r"00 \(train\), 29 \(test\)"):
+        Split().make([*slides[:-1], replace(slides[-1], patient_id="00")])
+
+
+def test_a_missing_class_is_named_before_training():
+    slides = [slide(str(n), "ab"[n % 2 and n < 8], center="XXYYXXYYZZ"[n]) for n in range(10)]
+    assert "Z has no test slide of b" in Split("leave-one-center-out").make(slides)[2].check(TASK)[0]
+    with pytest.raises(UserError, match="no training slide of class b"):
+        Split("leave-one-center-out").make(slides[:2] + slides[2::2])[0].check(TASK)
+
+
+def test_ranks_get_equal_steps_of_like_size():
+    rng = np.random.default_rng(0)
+    sizes = np.exp(rng.uniform(0, np.log(100), 201))
+    steps = Sampling().steps(["a"] * 201, sizes, 2, rng)
+    assert len(steps) == 202 and set(steps.ravel()) == set(range(201))
+    work = sizes[steps].reshape(-1, 2)
+    assert work.mean() / work.max(1).mean() > 0.9
+    shares = share_out(sizes, 2)
+    assert sorted(shares[0] + shares[1]) == list(range(201))
+    assert sizes[shares[0]].sum() == pytest.approx(sizes[shares[1]].sum(), rel=0.01)
+    assert share_out([5], 2) == [[0], [0]]
+
+
+def test_sampling_by_class():
+    labels, rng = np.array(["a"] * 900 + ["b"] * 100), np.random.default_rng(0)
+    assert (labels[Sampling("balanced").steps(labels, [1] * 1000, 1, rng)] == "b").mean() == pytest.approx(
+        0.5, abs=0.05
+    )
+    assert (labels[Sampling("alternating", 2).steps(labels, [1] * 1000, 1, rng)] == ["a", "b"]).all()

@@ -1,0 +1,117 @@
+import openpyxl
+import pytest
+
+from datamodules import Table, Task, Union, UserError
+from datamodules.cohorts.spelling import likely_typos
+from datamodules.cohorts.table import Columns
+
+CLEAN = "slide_id,label,patient_id,mpp\n007,tumor,01,0.25\n2e3749,normal,1,\na.1,tumor,01,\na.2,normal,NA1,\n"
+EXPECTED = [("007", "tumor", "01", 0.25), ("2e3749", "normal", "1", None), ("a.1", "tumor", "01", None)]
+EXPECTED += [("a.2", "normal", "NA1", None)]
+
+
+@pytest.fixture
+def root(tmp_path):
+    (tmp_path / "slides" / "deep").mkdir(parents=True)
+    for name in ("007.svs", "deep/2e3749.TIF", "a.1.svs", "a.2.svs", "._007.svs"):
+        (tmp_path / "slides" / name).touch()
+    return tmp_path
+
+
+def read(root, text, **options):
+    (root / "labels.csv").write_bytes(text.encode())
+    return Table(str(root), **options).read()
+
+
+def summary(roster):
+    assert all(slide.path for slide in roster.slides)
+    return [(slide.slide_id, slide.label, slide.patient_id, slide.mpp) for slide in roster.slides]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace(",", ";").replace("0.25", "0,25"),
+        CLEAN.replace(",", "\t"),
+        "My study, 2026\n\n" + CLEAN.replace("\n", "\n,,,\n"),
+        CLEAN.replace(",", " , ").replace("slide_id", "Slide ID").replace("label", "LABEL"),
+        CLEAN.replace("a.1,", "A.1.svs,").replace("patient_id", "case_id"),
+        CLEAN + "007,Tumor,01,0.25\n",
+    ],
+)
+def test_sheets_as_people_save_them_read_alike(root, text):
+    assert summary(read(root, text)) == EXPECTED
+
+
+def test_xlsx_is_read_from_the_worksheet_with_the_header(root):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes"])
+    sheet = book.create_sheet()
+    for row in [["Title"], CLEAN.split("\n")[0].split(","), *EXPECTED]:
+        sheet.append(row)
+    book.save(root / "labels.xlsx")
+    assert summary(Table(str(root)).read()) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN + "007,normal,01,0.25\n", "row 6: 007 is listed before"),
+        (CLEAN.replace("a.1,tumor", "a.1,tumour"), "tumor / tumour"),
+        (CLEAN.replace("a.1,tumor", "a.1,0.37"), "row 4: the label 0.37 is continuous"),
+        (CLEAN.replace("0.25", "1000"), "row 2: the mpp is '1000'"),
+        (CLEAN.replace("0.25", "0,25"), "row 2 has more cells"),
+        (CLEAN.replace("NA1", ""), "row 5 has no patient_id"),
+        (CLEAN.replace("label", "dx"), "needs the columns slide_id, label, and has: slide_id, dx"),
+        ("slide_id,label,split\n007,a,holdout\n", "the split is 'holdout'"),
+    ],
+)
+def test_faults_are_named_with_their_place(root, text, message):
+    with pytest.raises(UserError, match=f"labels.csv.*{message}"):
+        read(root, text)
+
+
+def test_mapped_columns_and_notes(root):
+    roster = read(root, "name,dx,age\n007,a,50\na.1,,60\n", columns=Columns(slide_id="name", label="dx"))
+    assert [slide.labels for slide in roster.slides] == [("a",), ()]
+    assert "its own patient. Unused columns: age" in roster.notes[0] and "2e3749, a.2" in roster.notes[1]
+
+
+def test_one_id_for_two_files_is_refused(root):
+    (root / "slides" / "deep" / "007.svs").touch()
+    with pytest.raises(UserError, match="007 fits several files"):
+        read(root, CLEAN)
+
+
+def test_an_id_that_ends_like_a_suffix_is_its_own_slide(root):
+    (root / "slides" / "007.jpeg.tiff").touch()
+    assert [slide.path.name for slide in read(root, "slide_id,label\n007,a\n007.jpeg,b\n").slides] == [
+        "007.svs",
+        "007.jpeg.tiff",
+    ]
+
+
+def test_a_union_refuses_a_repeated_id(root):
+    read(root, CLEAN)
+    with pytest.raises(UserError, match="more than one cohort"):
+        Union([Table(str(root)), Table(str(root))]).read()
+
+
+def test_distinct_classes_are_no_typos():
+    names = ["stage II", "stage III", "ER+", "ER-", "LUAD", "LUSC", "normal", "abnormal", "G3", "G4", "MSI-H", "MSI-L"]
+    assert likely_typos(names) == []
+
+
+@pytest.mark.parametrize(
+    ("labels", "positive", "expected"),
+    [
+        (["cancer", "normal"], None, Task("binary", ("normal", "cancer"), "normal")),
+        (["CE", "LAA"], "ce", Task("binary", ("LAA", "CE"), "LAA")),
+        (["10", "2", "0"], None, Task("multiclass", ("0", "2", "10"), "0")),
+        (["G3|G4", "G5", "none"], None, Task("multilabel", ("G3", "G4", "G5"))),
+    ],
+)
+def test_the_task_follows_from_the_labels(labels, positive, expected):
+    assert Task.from_labels([label.split("|") for label in labels], positive) == expected
