@@ -21,6 +21,7 @@ from datamodules.splits import Fold
 from datamodules.task import Task
 from datamodules.threads import prefetch
 
+PATCH_LABELS = "patch_labels"
 Skipped = dict[str, str]
 """The reason for each slide id."""
 
@@ -38,13 +39,13 @@ class Draw:
 class Steps:
     """A loader. It plans each epoch as that begins, so a resumed run repeats an undisturbed one."""
 
-    plan: Callable[[], list[list[Draw]]]
-    load: Callable[[list[list[Draw]]], Iterator[list[Bag]]]
+    plan: Callable[[], list[Any]]
+    load: Callable[[list[Any]], Iterator[Any]]
 
     def __len__(self) -> int:
         return len(self.plan())
 
-    def __iter__(self) -> Iterator[list[Bag]]:
+    def __iter__(self) -> Iterator[Any]:
         yield from self.load(self.plan())
 
 
@@ -60,6 +61,7 @@ class BagData(LightningDataModule, ABC):
     task: Task
     sampling: Sampling
     seed: int
+    with_patch_labels = False
 
     def __init__(self, bag: Literal["slide", "patient"] = "slide", cache_gb: float = 4.0) -> None:
         super().__init__()
@@ -68,6 +70,7 @@ class BagData(LightningDataModule, ABC):
         """The Trainer's precision, if the user chose one."""
         self._room = cache_gb * 2**30
         self._cached: dict[str, Bag] = {}
+        self._truth: dict[str, Tensor] = {}
         self._sizes: dict[str, int] = {}
         self._moments: dict[str, tuple[Tensor, Tensor]] = {}
 
@@ -84,6 +87,10 @@ class BagData(LightningDataModule, ABC):
 
     @abstractmethod
     def count_patches(self, slide: Slide) -> int: ...
+
+    @abstractmethod
+    def describe(self) -> str:
+        """One line on where the features come from."""
 
     def feature_settings(self) -> list[dict[str, Any]]:
         """What shapes the features beyond this module's arguments, such as the content of a weights file."""
@@ -108,6 +115,10 @@ class BagData(LightningDataModule, ABC):
 
     def inspect(self, slides: Sequence[Slide], folder: Path) -> list[str]:
         """Draws what a user should judge by eye beyond the tissue, and returns remarks."""
+        return []
+
+    def tabulate(self, slides: Sequence[Slide], folder: Path) -> list[str]:
+        """Writes a table of the slides for each extra, and returns remarks."""
         return []
 
     def files(self, slide: Slide) -> list[Path]:
@@ -213,8 +224,18 @@ class BagData(LightningDataModule, ABC):
         bag = replace(join(parts), seed=draw.seed)
         if draw.training:
             bag.target = torch.from_numpy(self.task.target(draw.slides[0].labels))
+            if self.with_patch_labels:
+                bag.extras = bag.extras | {PATCH_LABELS: torch.cat([self._true_labels(slide) for slide in draw.slides])}
         rows = self.drawn_rows(draw, len(bag.features))
         return bag if rows is None else bag.take(torch.from_numpy(rows))
+
+    def _true_labels(self, slide: Slide) -> Tensor:
+        if slide.slide_id not in self._truth:
+            truth = self.patch_labels(slide, self.task)
+            if truth is None or not any(other.outlines for other in self.fold.train):
+                raise UserError("Training on patch labels needs outlines, and coordinates for the patches.")
+            self._truth[slide.slide_id] = torch.from_numpy(truth)
+        return self._truth[slide.slide_id]
 
     def drawn_rows(self, draw: Draw, count: int) -> np.ndarray | None:
         """None stands for all of them."""

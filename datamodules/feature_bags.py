@@ -1,11 +1,13 @@
 """Bags of features from frozen encoders."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import imagecodecs
 import numpy as np
 import torch
 
@@ -14,12 +16,13 @@ from datamodules.bag_data import BagData, Skipped
 from datamodules.cohorts.cohort import Slide
 from datamodules.errors import UserError, listing
 from datamodules.features.catalog import Catalog
-from datamodules.features.encoders import Encoder
+from datamodules.features.exported import seen_by
 from datamodules.features.extraction import Extraction, default_batch_size, is_stored
-from datamodules.features.function import PatchFunction
+from datamodules.features.function import Context, PatchFunction, Sample
 from datamodules.features.named import as_encoder
 from datamodules.features.precision import asks_full_precision, encoder_dtype
 from datamodules.features.store import Entry, Store
+from datamodules.files import write_csv
 from datamodules.slides.formats import open_slide
 from datamodules.slides.patches import read_patches
 from datamodules.slides.reader import plausible_mpp
@@ -91,10 +94,19 @@ class FeatureBags(BagData):
             )
         return known, skipped
 
+    def describe(self) -> str:
+        scale = f"{self.tiling.mpp} mpp" if self.tiling.mpp else "native size"
+        return f"Patches of {self.tiling.patch_size} px at {scale}; {' + '.join(e.name for e in self.encoders)}"
+
+    def require_files(self, slides: Sequence[Slide]) -> None:
+        if absent := [slide.slide_id for slide in slides if slide.path is None]:
+            raise UserError(f"Training an encoder reads the slides, and these are not at hand: {listing(absent)}.")
+
     def remarks(self, slides: Sequence[Slide]) -> list[str]:
         scales = {slide.slide_id: slide.mpp for slide in slides if slide.mpp}
         if self.tiling.mpp is None:
-            low, high = min(scales.values(), default=1), max(scales.values(), default=1)
+            read_at = [slide.mpp * slide.downsample for slide in slides if slide.mpp]
+            low, high = min(read_at, default=1), max(read_at, default=1)
             mixed = f"Slides range from {low:.3g} to {high:.3g} mpp and are read as they are. Set data.tiling.mpp."
             return [mixed] if high > _NOTABLE_SCALE * low else []
         coarse = [name for name, mpp in scales.items() if mpp > _NOTABLE_SCALE * self.tiling.mpp]
@@ -107,7 +119,7 @@ class FeatureBags(BagData):
 
     def check_untouched(self, slides: Sequence[Slide]) -> None:
         for encoder in self.encoders:
-            if isinstance(encoder, Encoder) and (seen := encoder.seen):
+            if seen := seen_by(encoder):
                 files, patients = set(seen["fingerprints"]), {name.casefold() for name in seen["patients"]}
                 if leaked := [
                     s.slide_id for s in slides if s.fingerprint in files or s.patient_id.casefold() in patients
@@ -159,6 +171,33 @@ class FeatureBags(BagData):
         grid, size = self.grid(slide), self.tiling.patch_size
         with open_slide(slide.path) as reader:
             return next(read_patches(reader, grid.coords[rows], grid.extent, size, grid.glass, len(rows)))
+
+    def inspect(self, slides: Sequence[Slide], folder: Path) -> list[str]:
+        slides = [slide for slide in slides if slide.path]
+        if not self.extras or not slides:
+            return []
+        replace(self.extraction(torch.device("cpu")), functions=self.extras).run(slides, progress=False)
+        samples = []
+        for slide in slides:
+            grid = self.grid(slide)
+            patches = self.patches(slide, np.linspace(0, len(grid.coords) - 1, 6, dtype=int)[1:-1])
+            assert patches is not None
+            context = Context.of(grid, self.tiling.patch_size, slide.center)
+            samples.append(Sample(slide.slide_id, context, imagecodecs.imread(self.thumbnail(slide)), patches))
+        for function in self.extras:
+            function.draw(samples, folder / function.name)
+        return self.tabulate(slides, folder)
+
+    def tabulate(self, slides: Sequence[Slide], folder: Path) -> list[str]:
+        notes = []
+        for function in self.extras:
+            centers, rows = defaultdict(list), []
+            for slide in slides:
+                centers[slide.center].append(summary := function.summarise(self.entry(slide).rows(function)))
+                rows.append((slide.slide_id, slide.patient_id, slide.center, slide.label, *summary.values()))
+            write_csv(folder / f"{function.name}.csv", ("slide_id", "patient_id", "center", "label", *summary), rows)
+            notes += function.review(centers)
+        return notes
 
     def read(self, slide: Slide) -> Bag:
         entry = self.entry(slide)

@@ -14,7 +14,7 @@ from datamodules.augmentation import Augmentation
 from datamodules.bag import Bag
 from datamodules.bag_data import Draw
 from datamodules.cohorts.cohort import Slide
-from datamodules.errors import UserError, listing
+from datamodules.errors import UserError
 from datamodules.feature_bags import FeatureBags
 from datamodules.features.encoders import TimmEncoder
 from datamodules.features.extraction import default_batch_size
@@ -111,19 +111,17 @@ class PatchClips(FeatureBags):
         self, augmentation: Augmentation | None = None, pixel_cache_gb: float | None = None, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
-        encoder, *others = self.encoders
-        if others or not isinstance(encoder, TimmEncoder):
-            raise UserError("PatchClips trains one timm encoder. List exactly one under data.encoders.")
-        self.encoder, self.augmentation, self.pixel_cache_gb = encoder, augmentation or Augmentation(), pixel_cache_gb
+        self.trainable = [each for each in self.encoders if isinstance(each, TimmEncoder) and not each.stain]
+        if len(self.trainable) < len(self.encoders):
+            raise UserError("PatchClips trains timm encoders only, and without a stain correction.")
+        self.augmentation, self.pixel_cache_gb = augmentation or Augmentation(), pixel_cache_gb
         self.streaming, self.device, self.ranks = False, torch.device("cpu"), 1
         self._streams: dict[str, Stream] = {}
 
     def use(self, *args: Any, **kwargs: Any) -> None:
         super().use(*args, **kwargs)
         self.streaming = False
-        slides = [slide for role in self.fold.roles.values() for slide in role]
-        if absent := [slide.slide_id for slide in slides if slide.path is None]:
-            raise UserError(f"End-to-end training reads the slides, and these are not at hand: {listing(absent)}.")
+        self.require_files([slide for role in self.fold.roles.values() for slide in role])
 
     def teardown(self, stage: str) -> None:
         self._streams.clear()  # ends the workers

@@ -135,6 +135,11 @@ class Split:
         return [[group[i] for i in rng.permutation(len(group))] for _, group in sorted(by_label.items())]
 
 
+def apart_from_tests(slides: Sequence[Slide]) -> list[Slide]:
+    """The slides that have no link to one marked for testing."""
+    return _slides([unit for unit in _inseparable_units(slides) if all(slide.split != "test" for slide in unit)])
+
+
 def _slides(units: list[Unit]) -> list[Slide]:
     return sorted((slide for unit in units for slide in unit), key=lambda slide: slide.slide_id)
 

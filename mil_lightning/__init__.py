@@ -8,6 +8,7 @@ _HOMES = {
     "Aggregator": "mil_lightning.aggregator",
     "Output": "mil_lightning.aggregator",
     "Mil": "mil_lightning.module",
+    "Probe": "mil_lightning.probe",
     "Results": "mil_lightning.results",
     "run": "mil_lightning.commands.run",
     "check": "mil_lightning.commands.check",

@@ -34,6 +34,8 @@ class Aggregator(nn.Module):
 
     score_kind: Literal["probability", "attention"] = "probability"
     """Attention sums to 1 over a bag's patches."""
+    needs_patch_labels = False
+    """Training bags then carry them among their extras."""
 
     def __init__(self, in_features: int, task: Task) -> None:
         super().__init__()
@@ -63,6 +65,16 @@ class Aggregator(nn.Module):
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.sigmoid() if self.task.kind == "multilabel" else logits.softmax(-1)
+
+    def from_findings(self, slide: Tensor, patches: Tensor, internals: dict[str, Tensor]) -> Output:
+        """The output of a method that has a logit for each finding. The negative class gets what they leave."""
+        shown = patches.float().sigmoid()
+        if self.task.negative is None:
+            return Output(slide, shown, internals=internals)
+        at = self.task.classes.index(self.task.negative)
+        logits = torch.cat([slide[:at], slide.new_zeros(1), slide[at:]])
+        scores = torch.cat([shown[:, :at], 1 - shown.amax(1, keepdim=True), shown[:, at:]], 1)
+        return Output(logits, scores, internals=internals)
 
     def shuffled(self, count: int, device: torch.device, view: int = 0) -> Tensor:
         """A random order of patches, which in evaluation is the same each time."""

@@ -2,6 +2,8 @@
 
 import difflib
 import json
+import pydoc
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +19,7 @@ from datamodules import BagData, Cohort, Split, UserError
 from datamodules.errors import listing
 from mil_lightning.evaluation.metrics import Evaluation
 from mil_lightning.module import Mil
+from mil_lightning.pretrainer import Pretrainer
 
 Names = str | Path | Sequence[str | Path]
 SHIPPED = Path(__file__).parent.parent / "experiments"
@@ -30,7 +33,7 @@ _TRAINER_DEFAULTS = {
     "use_distributed_sampler": False,
 }
 # These change where and how fast a run works, not what it learns. The cohort is compared by content instead.
-_INCIDENTAL = {"output", "cohort", "versions", "evaluation", "wandb", "store", "workers", "cache_gb", "batch_size"}
+_INCIDENTAL = {"output", "cohort", "versions", "evaluation", "wandb", "store", "workers", "cache_gb"}
 _INCIDENTAL |= {"accelerator", "enable_progress_bar", "logger", "log_every_n_steps", "profiler", "pixel_cache_gb"}
 
 
@@ -44,7 +47,7 @@ def parser() -> ArgumentParser:
     parser.add_subclass_arguments(Cohort, "cohort", required=True)
     parser.add_argument("--split", type=Split, default=Split())
     parser.add_subclass_arguments(BagData, "data", required=True)
-    parser.add_subclass_arguments(Mil, "model", required=True)
+    parser.add_subclass_arguments((Mil, Pretrainer), "model", required=True)
     parser.add_argument("--evaluation", type=Evaluation, default=Evaluation())
     parser.add_class_arguments(Trainer, "trainer", instantiate=False)
     parser.set_defaults({f"trainer.{name}": value for name, value in _TRAINER_DEFAULTS.items()})
@@ -92,6 +95,8 @@ class Experiment:
     @classmethod
     def load(cls, name: str | Path, arguments: Sequence[str] = ()) -> "Experiment":
         path = locate(name).absolute()
+        # Naming another class would otherwise reset the file's tiling and encoders without a word.
+        arguments = [re.sub(r"^--data(\.class_path)?(?==|$)", "--data:keep", argument) for argument in arguments]
         try:
             settings = parser().parse_args([f"--config={path}", *arguments])
         except ArgumentError as error:
@@ -108,6 +113,10 @@ class Experiment:
     @property
     def seed(self) -> int:
         return self.settings.seed_everything
+
+    @property
+    def pretrains(self) -> bool:
+        return issubclass(pydoc.locate(self.settings.model.class_path), Pretrainer)  # type: ignore[arg-type]
 
     def per_seed(self) -> Iterator["Experiment"]:
         if not isinstance(seeds := self.settings.seed_everything, list):
@@ -137,7 +146,8 @@ class Experiment:
 
     def differences(self, other: "Experiment") -> list[str]:
         """The settings by which two experiments would learn different things."""
-        mine, theirs = dict(_leaves(self.plain())), dict(_leaves(other.plain()))
+        ignored = _INCIDENTAL if self.pretrains else _INCIDENTAL | {"batch_size"}
+        mine, theirs = (dict(_leaves(experiment.plain(), ignored)) for experiment in (self, other))
         return [
             f"{key}: {theirs.get(key)} there, {mine.get(key)} here"
             for key in sorted(mine | theirs)
@@ -145,11 +155,11 @@ class Experiment:
         ]
 
 
-def _leaves(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _leaves(settings: dict[str, Any], ignored: set[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in settings.items():
-        if key in _INCIDENTAL:
+        if key in ignored:
             continue
         if isinstance(value, dict):
-            yield from _leaves(value, prefix if key == "init_args" else f"{prefix}{key}.")
+            yield from _leaves(value, ignored, prefix if key == "init_args" else f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from datamodules import Bag, BagData, PatchClips, Task, UserError
-from datamodules.features.encoders import PatchNetwork
+from datamodules.features.network import Concatenated
 from datamodules.features.precision import autocast, encoder_dtype
 from datamodules.patch_clips import PixelBag
 from datamodules.sampling import Sampling
@@ -30,7 +30,7 @@ class Stage:
 
     name: str = "fit"
     epochs: int | None = None
-    """None leaves it to `trainer.max_epochs`."""
+    """None leaves it to `trainer.max_epochs`, and 0 only validates."""
     may_keep_start: bool = False
     """Validation may prefer the model as the stage before left it."""
 
@@ -73,7 +73,7 @@ class Mil(LightningModule):
         self.sampling = sampling or Sampling()
         self.standardizes, self.select = standardize, select
         self.end_to_end = end_to_end or EndToEnd()
-        self.encoder: PatchNetwork | None = None
+        self.encoder: Concatenated | None = None
 
     def build(self, in_features: int, task: Task) -> None:
         """Makes the network, whose shape follows from the data."""
@@ -85,16 +85,21 @@ class Mil(LightningModule):
         """Readies the model for each fit in turn. After a `yield`, it holds the weights that validation chose."""
         mean, deviation = data.feature_statistics()
         self.build(len(mean), data.task)
+        data.with_patch_labels = self.aggregator.needs_patch_labels
         if self.standardizes:
             self.standardize.fit(mean, deviation)
         if not isinstance(data, PatchClips):
             yield from self.frozen_stages(data)
             return
-        encoder, frozen_epochs = data.encoder.network(), self.end_to_end.frozen_epochs
-        self.end_to_end.freeze_layers(encoder.backbone)
+        networks, frozen_epochs = [encoder.network() for encoder in data.trainable], self.end_to_end.frozen_epochs
+        for network in networks:
+            self.end_to_end.freeze_layers(network.backbone)
         if frozen_epochs:
-            yield from (replace(stage, epochs=frozen_epochs) for stage in self.frozen_stages(data))
-        self.encoder, self._asked_precision, data.streaming = encoder, data.precision, True
+            yield from (
+                replace(stage, epochs=frozen_epochs if stage.epochs is None else stage.epochs)
+                for stage in self.frozen_stages(data)
+            )
+        self.encoder, self._asked_precision, data.streaming = Concatenated(networks), data.precision, True
         yield Stage("end-to-end", may_keep_start=frozen_epochs > 0)
 
     def frozen_stages(self, data: BagData) -> Iterator[Stage]:
@@ -123,7 +128,7 @@ class Mil(LightningModule):
         self.standardize.follow(self.end_to_end.momentum)
 
     def training_step(self, bags: list[Bag], batch_idx: int) -> dict[str, Tensor]:
-        _seed(self.device, bags[0].seed)
+        seed_step(self.device, bags[0].seed)
         targets = [bag.target for bag in bags if bag.target is not None]
         losses = self.aggregator.step_losses([self(bag) for bag in bags], targets)
         first, *others = losses.values()
@@ -162,22 +167,30 @@ class Mil(LightningModule):
         return groups
 
     def configure_optimizers(self) -> Any:
-        optimizer = self.make_optimizer(self.parameter_groups())
-        for group in optimizer.param_groups:
-            # On small bags, the unfused update takes as long as the rest of the step.
-            if group.get("fused", False) is None and not group.get("foreach"):
-                group["fused"] = True
-        steps = max(1, self.trainer.estimated_stepping_batches)
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self.rate_factor(step, steps))
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
-
-    def rate_factor(self, step: int, steps: float) -> float:
-        warmup = 0 if self.encoder is None else self.end_to_end.warmup * steps
-        rising = min(1, (step + 1) / max(warmup, 1))
-        return rising * ((1 + math.cos(math.pi * step / steps)) / 2 if self.schedule == "cosine" else 1)
+        optimizer, steps = self.make_optimizer(self.parameter_groups()), self.trainer.estimated_stepping_batches
+        warmup = 0 if self.encoder is None else self.end_to_end.warmup
+        return scheduled(optimizer, steps, self.schedule == "cosine", warmup)
 
 
-def _seed(device: torch.device, seed: int) -> None:
+def cosine_decay(progress: float) -> float:
+    return (1 + math.cos(math.pi * progress)) / 2
+
+
+def scheduled(optimizer: Optimizer, steps: float, cosine: bool, warmup: float) -> Any:
+    """What `configure_optimizers` returns."""
+    for group in optimizer.param_groups:
+        # On small bags, the unfused update takes as long as the rest of the step.
+        if group.get("fused", False) is None and not group.get("foreach"):
+            group["fused"] = True
+
+    def factor(step: int) -> float:
+        return min(1, (step + 1) / max(warmup * steps, 1)) * (cosine_decay(step / max(steps, 1)) if cosine else 1)
+
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+    return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+
+def seed_step(device: torch.device, seed: int) -> None:
     # `torch.manual_seed` would also record a stack trace for each absent accelerator, on every step.
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":

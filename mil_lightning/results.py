@@ -47,7 +47,12 @@ class Results:
             lines.append(f"AUROC (95% interval) on {levels['slide']['n']:,} slides; {metrics['task']['description']}")
             lines += [f"  {level:8}{with_interval(values)}" for level, values in levels.items() if len(values) > 2]
         if (spread := metrics.get("across_folds", {}).get("auroc")) and spread["sd"] is not None:
-            lines.append(f"  mean over {spread['n']} folds: {spread['mean']:.3f} ± {spread['sd']:.3f}")
+            lines.append(f"  mean over {spread['n']} folds, slide: {spread['mean']:.3f} ± {spread['sd']:.3f}")
         if skipped := metrics["skipped"]:
             lines.append(f"Skipped {len(skipped)} slide(s):\n{describe_skipped(skipped)}")
+        if summary := metrics.get("pretraining"):
+            lines.append(
+                f"Loss {summary['loss'][0]:.3f} to {summary['loss'][-1]:.3f} on {summary['patches']:,} patches"
+            )
+            return "\n".join([*lines, f"Encoder: {self.folder / 'encoder.safetensors'}"])
         return "\n".join([*lines, f"Report: {self.report.absolute()}"])

@@ -43,6 +43,10 @@ class PatchScores:
     maps: dict[str, np.ndarray]
 
 
+def encoder_file(folder: Path, number: int) -> Path:
+    return folder / f"encoder{f'_{number + 1}' if number else ''}.safetensors"
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -71,7 +75,7 @@ class RunFolder:
         require_format(self.record, record["format"], FORMAT)
         return record
 
-    def claim(self, experiment: Experiment, task: Task, inputs: dict[str, str]) -> None:
+    def claim(self, experiment: Experiment, task: Task | None, inputs: dict[str, str]) -> None:
         """Records the experiment, unless the folder holds work of another. `inputs` are digests of what it reads."""
         if any(self.path.glob("folds/*/*")):
             known = self.read_record()["inputs"]
@@ -88,7 +92,9 @@ class RunFolder:
             ]
         ):
             raise UserError(f"A run would overwrite {listing(foreign)}. Name another --output.")
-        write_json(self.record, {"format": FORMAT, "name": experiment.name, "task": asdict(task), "inputs": inputs})
+        write_json(
+            self.record, {"format": FORMAT, "name": experiment.name, "task": task and asdict(task), "inputs": inputs}
+        )
         if not any(self.path.glob("folds/*/*")):
             settings = experiment.plain() | {"versions": {name: version(name) for name in _PACKAGES}}
             write_bytes(self.config, yaml.safe_dump(settings, sort_keys=False).encode())

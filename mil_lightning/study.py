@@ -1,10 +1,9 @@
 """An experiment's slides, task and folds, validated before any long work."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from functools import cached_property
 
-from datamodules import BagData, Cohort, Slide, Split, Task, UserError
+from datamodules import BagData, Cohort, PatchViews, Slide, Split, Task, UserError
 from datamodules.bag_data import Skipped
 from datamodules.errors import listing
 from datamodules.files import digest
@@ -21,6 +20,8 @@ class Study:
         self.experiment = experiment
         self.cohort: Cohort = experiment.make("cohort")
         self.data: BagData = experiment.make("data")
+        if isinstance(self.data, PatchViews) != experiment.pretrains:
+            raise UserError(f"{experiment.name}: datamodules.PatchViews and a pretraining model need each other.")
         self.split: Split = experiment.make("split")
         self.features = self.data.feature_settings()
         roster = self.cohort.read()
@@ -45,7 +46,7 @@ class Study:
 
     def folds(self) -> list[Fold]:
         """The folds without the skipped slides. They are drawn from headers alone, so all encoders share them."""
-        self._check_skipped()
+        self.check_skipped()
         folds = [fold.without(self.skipped) for fold in self.split.make(self.identified)]
         for fold in folds:
             self.notes += [note for note in fold.check(self.task) if note not in self.notes]
@@ -62,9 +63,9 @@ class Study:
         """Digests of what the run learns from."""
         slides = sorted(self.identified, key=lambda slide: slide.slide_id)
         return {
-            "slide files": digest([(s.slide_id, s.fingerprint, s.mpp) for s in slides]),
+            "slide files": digest([(s.slide_id, s.fingerprint, s.mpp, s.downsample) for s in slides]),
             "label sheet": digest([(s.slide_id, s.labels, s.patient_id, s.center, s.split, s.group) for s in slides]),
-            "classes": digest(asdict(self.task)),
+            "classes": digest(self.cohort.positive and self.cohort.positive.casefold()),
             "encoders": digest(self.features),
         }
 
@@ -72,7 +73,9 @@ class Study:
         patients = len({slide.patient_id for slide in self.slides})
         split = f"{self.split.method_for(self.identified)} split, {len(folds)} fold(s)"
         heading = f"{self.experiment.name}: {len(self.slides):,} slides of {patients:,} patients; {split}"
-        return "\n".join([f"{heading}; {self.task.describe()}", *(f"Note: {note}" for note in self.notes)])
+        return "\n".join(
+            [f"{heading}; {self.task.describe()}", self.data.describe(), *(f"Note: {note}" for note in self.notes)]
+        )
 
     def prepare(self) -> None:
         """Fills the store, and skips the slides that turn out to be unusable."""
@@ -83,10 +86,11 @@ class Study:
     def skip_empty(self, slides: Sequence[Slide]) -> None:
         self.skipped |= {slide.slide_id: "no tissue" for slide in slides if not self.data.size(slide)}
 
-    def _check_skipped(self) -> None:
+    def check_skipped(self) -> None:
         def emptied(names_of: Callable[[Slide], Sequence[str]]) -> list[str]:
             left = {name for slide in self.slides for name in names_of(slide)}
-            return sorted({name for slide in self.listed for name in names_of(slide) if name} - left)
+            lost = [slide for slide in self.listed if slide.slide_id in self.skipped]
+            return sorted({name for slide in lost for name in names_of(slide) if name} - left)
 
         if len(self.listed) >= _FROM_COHORT_SIZE and len(self.skipped) > _MOST_SKIPPED * len(self.listed):
             effect = "that is over a tenth of the cohort"

@@ -15,14 +15,6 @@ def evidence(logits: Tensor, task: Task) -> Tensor:
     return logits[..., task.findings] - logits[..., task.classes.index(task.negative), None]
 
 
-def with_negative(findings: Tensor, negative: Tensor, task: Task) -> Tensor:
-    """… × findings to … × classes."""
-    if task.negative is None:
-        return findings
-    index = task.classes.index(task.negative)
-    return torch.cat([findings[..., :index], negative[..., None], findings[..., index:]], -1)
-
-
 class BagBranch(nn.Module):
     """Each class has its own MLP, which turns that class's token into one score."""
 

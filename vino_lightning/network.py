@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from datamodules import Bag, Task, UserError
 from mil_lightning.aggregator import Aggregator, Output, log_mean_exp
 from mil_lightning.layers import Dropout, dense_layers
-from vino_lightning.branches import BagBranch, InstanceBranch, evidence, with_negative
+from vino_lightning.branches import BagBranch, InstanceBranch, evidence
 from vino_lightning.clips import Clips
 from vino_lightning.transformer import ClipTransformer
 
@@ -60,12 +60,8 @@ class VinoNetwork(Aggregator):
         patches = self.embed(bag.features)
         views = [self._view(patches, self._clips(bag, view)) for view in range(1 if self.training else self.views)]
         slide, clip, instance, affinity = (torch.stack(parts).mean(0) for parts in zip(*views, strict=True))
-        shown = torch.lerp(instance.float(), clip.float(), self.blend).sigmoid()
-        return Output(
-            logits=with_negative(slide, slide.new_zeros(()), self.task),
-            scores=with_negative(shown, 1 - shown.amax(1), self.task),
-            internals={"instance": instance, "affinity": affinity},
-        )
+        blended = torch.lerp(instance.float(), clip.float(), self.blend)
+        return self.from_findings(slide, blended, {"instance": instance, "affinity": affinity})
 
     def _clips(self, bag: Bag, view: int) -> Clips:
         side = self.clip_side

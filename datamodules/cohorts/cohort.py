@@ -27,6 +27,8 @@ class Slide:
     mpp: float | None = None
     """From the sheet, where it overrides the file's; once the header is read, the value in force."""
     fallback_mpp: float | None = None
+    downsample: float = 1.0
+    """Level-0 pixels per patch pixel, where the tiling reads native pixels."""
     outlines: Outlines | None = None
     fingerprint: str = ""
     scanner: str = ""
@@ -57,6 +59,10 @@ class Cohort(ABC):
 
     def task(self, slides: list[Slide]) -> Task:
         return Task.from_labels((slide.labels for slide in slides), self.positive, self.multilabel)
+
+
+def count_note(dataset: str, found: int, published: int) -> list[str]:
+    return [f"{dataset} has {published:,} labelled slides, and this copy lists {found:,}."] * (found != published)
 
 
 def unify(slides: list[Slide]) -> list[Slide]:

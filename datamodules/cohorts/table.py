@@ -44,6 +44,8 @@ class Table(Cohort):
         classes: Every class there is. Needed only to confirm names that look like each other's typos.
         mpp: Microns per pixel of the slides for which neither the sheet nor the file has a plausible value.
         center: The center of the slides for which the sheet names none.
+        downsample: Shrinks these slides by this factor when the tiling reads native pixels (`mpp: null`), to match the
+            other cohorts of a union.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class Table(Cohort):
         classes: list[str | int] | None = None,
         mpp: float | None = None,
         center: str | int = "",
+        downsample: float = 1.0,
     ) -> None:
         self.root = Path(root).expanduser()
         self.labels = labels
@@ -67,7 +70,7 @@ class Table(Cohort):
         self.positive = None if positive is None else str(positive)
         self.classes = None if classes is None else {str(name).casefold() for name in classes}
         self.mpp = None if mpp is None else _parse_mpp(str(mpp), "cohort.mpp")
-        self.center = str(center)
+        self.center, self.downsample = str(center), float(downsample)
 
     def read(self) -> Roster:
         path = self._sheet_path()
@@ -135,6 +138,7 @@ class Table(Cohort):
             folders=self.slide_folders,
             mpp=None if mpp.casefold() in _BLANKS else _parse_mpp(mpp, row.place),
             fallback_mpp=self.mpp,
+            downsample=self.downsample,
             outlines=Outlines(outline) if outline else None,
         )
 

@@ -3,25 +3,28 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 from safetensors import SafetensorError, safe_open
 
 from datamodules.cohorts.cohort import Slide
 from datamodules.errors import UserError
-from datamodules.features.encoders import PatchNetwork, TimmEncoder
+from datamodules.features.encoders import TimmEncoder
+from datamodules.features.function import PatchFunction
 from datamodules.files import require_format, write_bytes
+from datamodules.slides.stain import Stain
 
 FORMAT = 1
 _KEY = "mil_lightning_encoder"
 
 
-def export_encoder(path: Path, origin: TimmEncoder, network: PatchNetwork, seen: Sequence[Slide]) -> None:
+def export_encoder(path: Path, origin: TimmEncoder, network: Any, seen: Sequence[Slide]) -> None:
     """`seen` are the slides that shaped these weights, beside those that `origin` had seen."""
-    before = origin.seen
+    before = seen_by(origin)
     description = {
         "format": FORMAT,
-        "encoder": origin.architecture() | {"mean": network.mean, "std": network.std, "input_size": network.input_size},
+        "encoder": origin.arguments | {"mean": network.mean, "std": network.std, "input_size": network.input_size},
         "seen": {
             kind: sorted({*before.get(kind, ()), *(getattr(slide, field) for slide in seen)})
             for kind, field in (("slides", "slide_id"), ("fingerprints", "fingerprint"), ("patients", "patient_id"))
@@ -47,10 +50,21 @@ def description_of(path: Path) -> dict | None:
     return description
 
 
+def seen_by(encoder: PatchFunction) -> dict[str, list[str]]:
+    """The `slides`, `fingerprints` and `patients` on which an encoder was trained here."""
+    description = description_of(encoder.file) if isinstance(encoder, TimmEncoder) and encoder.file else None
+    return description["seen"] if description else {}
+
+
 def load_exported(path: str | Path) -> TimmEncoder:
+    if not Path(path).expanduser().is_file():
+        raise UserError(
+            f"There is no encoder at {path}. Run its pretraining first, or list another under data.encoders."
+        )
     if (description := description_of(Path(path).expanduser())) is None:
         raise UserError(
             f"{path} does not say which network it is for. List it as "
             f"{{class_path: datamodules.TimmEncoder, init_args: {{name: TIMM_NAME, weights: {path}}}}}."
         )
-    return TimmEncoder(weights=str(path), **description["encoder"])
+    arguments = description["encoder"]
+    return TimmEncoder(weights=str(path), **arguments | {"stain": arguments["stain"] and Stain(**arguments["stain"])})

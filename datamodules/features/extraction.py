@@ -133,12 +133,12 @@ class Extraction:
         remove_partials(entry.folder)
         with open_slide(slide.path) as reader:
             if not entry.has_grid:
-                entry.save_grid(*self.tiling.lay(reader, slide.mpp, parallel_map))
+                entry.save_grid(*self.tiling.lay(reader, slide.mpp, parallel_map, slide.downsample))
             grid, size = entry.grid(), self.tiling.patch_size
             missing = [function for function in self.functions if not entry.file(function).exists()]
             if not missing or not len(grid.coords):
                 return
-            context = Context(grid.mpp and grid.mpp * grid.extent / size, grid.glass, slide.center)
+            context = Context.of(grid, size, slide.center)
             yield _Start(slide, entry, missing, len(grid.coords), context)
             for batch in read_patches(
                 reader, grid.coords, grid.extent, size, grid.glass, self.batch_size, parallel_map

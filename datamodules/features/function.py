@@ -1,14 +1,17 @@
 """The interface of everything that is computed per patch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from datamodules.slides.patches import Colour
+from datamodules.slides.tiling import Grid
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,20 @@ class Context:
     """Microns per pixel of the patches."""
     glass: Colour = (255, 255, 255)
     center: str = ""
+
+    @classmethod
+    def of(cls, grid: Grid, patch_size: int, center: str) -> "Context":
+        return cls(grid.mpp and grid.mpp * grid.extent / patch_size, grid.glass, center)
+
+
+@dataclass
+class Sample:
+    """A look at one slide."""
+
+    slide_id: str
+    context: Context
+    thumbnail: np.ndarray
+    patches: np.ndarray
 
 
 Compute = Callable[[Tensor, Context], Tensor]
@@ -38,3 +55,14 @@ class PatchFunction(ABC):
     @abstractmethod
     def load(self, device: torch.device) -> Compute:
         """The function itself. It gets N × H × W × 3 uint8 patches on the device."""
+
+    def summarise(self, rows: np.ndarray) -> dict[str, float]:
+        """One slide's line in the table that a run writes for each extra."""
+        return dict(zip(self.columns, rows.mean(0, dtype=np.float64).tolist(), strict=True))
+
+    def review(self, centers: Mapping[str, Sequence[dict[str, float]]]) -> list[str]:
+        """Remarks on the summaries of each center's slides."""
+        return []
+
+    def draw(self, samples: Sequence[Sample], folder: Path) -> None:  # noqa: B027 (optional)
+        """Pictures for `lightning check`."""

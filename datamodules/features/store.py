@@ -54,7 +54,7 @@ class Entry:
 
     def file(self, function: PatchFunction) -> Path:
         settings = function.settings(self.center)
-        name = re.sub(r"[^\w.]+", "_", str(settings.get("timm", function.name)))[:60]
+        name = re.sub(r"[^\w.]+", "_", str(settings.get("name", function.name)))[:60]
         return self.folder / f"{name}-{digest([settings, self.full_precision])}.npy"
 
     def rows(self, function: PatchFunction) -> np.ndarray:
@@ -83,5 +83,5 @@ class Store:
         require_format(marker, read_json(marker)["format"], FORMAT)
 
     def entry(self, slide: Slide, tiling: Tiling, full_precision: bool = False) -> Entry:
-        folder = self.root / "slides" / slide.fingerprint / digest([asdict(tiling), slide.mpp])
+        folder = self.root / "slides" / slide.fingerprint / digest([asdict(tiling), slide.mpp, slide.downsample])
         return Entry(folder, slide.center, full_precision)

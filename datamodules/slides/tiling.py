@@ -42,6 +42,9 @@ class Tiling:
         overlap: The share of its side that a patch has in common with the next.
         min_tissue: The share of a patch that must be tissue.
         drop_ink: Leaves out green and blue marker ink. Switch it off for stains with a strong blue or green.
+        min_stain: How unequally tissue absorbs red, green and blue, in optical density. Raise it for strong stains on
+            streaked glass.
+        darkest: Keeps only this many of the darkest patches.
     """
 
     patch_size: int = 256
@@ -49,6 +52,8 @@ class Tiling:
     overlap: float = 0.0
     min_tissue: float = 0.25
     drop_ink: bool = True
+    min_stain: float = 0.04
+    darkest: int | None = None
 
     def __post_init__(self) -> None:
         for name, valid, wanted in (
@@ -56,21 +61,25 @@ class Tiling:
             ("mpp", self.mpp is None or 0.05 <= self.mpp <= 20, "from 0.05 to 20, or null"),
             ("overlap", 0 <= self.overlap <= 0.9, "from 0 to 0.9"),
             ("min_tissue", 0 <= self.min_tissue <= 1, "from 0 to 1"),
+            ("min_stain", 0 <= self.min_stain <= 1, "from 0 to 1"),
+            ("darkest", self.darkest is None or self.darkest > 0, "1 or more, or null"),
         ):
             if not valid:
                 raise UserError(f"data.tiling.{name} is {getattr(self, name)}, and must be {wanted}.")
 
-    def extent(self, slide_mpp: float | None) -> int:
+    def extent(self, slide_mpp: float | None, native_downsample: float = 1) -> int:
         """A patch's side in level-0 pixels."""
         if self.mpp is None:
-            return self.patch_size
+            return max(1, round(self.patch_size * native_downsample))
         assert slide_mpp is not None
         scale = self.mpp / slide_mpp
         return max(1, round(self.patch_size * (round(scale) if _nearly_whole(scale) else scale)))
 
-    def lay(self, reader: Reader, mpp: float | None, parallel_map: Map = map) -> tuple[Grid, np.ndarray]:
+    def lay(
+        self, reader: Reader, mpp: float | None, parallel_map: Map = map, native_downsample: float = 1
+    ) -> tuple[Grid, np.ndarray]:
         """The patches on tissue, and the thumbnail on which it was found."""
-        extent = self.extent(mpp)
+        extent = self.extent(mpp, native_downsample)
         stride = max(1, round(extent * (1 - self.overlap)))
         width, height = reader.size
         xs, ys = np.arange(0, width, stride), np.arange(0, height, stride)
@@ -80,17 +89,21 @@ class Tiling:
         wanted = max(wanted, np.sqrt(width * height / _THUMBNAIL_MAX_PIXELS), 1)
         thumbnail, downsample = read_thumbnail(reader, wanted, parallel_map)
         glass = glass_colour(thumbnail)
-        tissue = coverage(tissue_mask(thumbnail, glass, self.drop_ink), downsample, xs, ys, extent)
+        tissue = coverage(tissue_mask(thumbnail, glass, self.min_stain, self.drop_ink), downsample, xs, ys, extent)
         rows, columns = np.nonzero(tissue >= self.min_tissue)
         if len(rows) > MAX_PATCHES:
             raise _too_many(reader)
         thumbnail[cv2.inRange(thumbnail, np.zeros(3), np.zeros(3)) > 0] = glass
+        if self.darkest:
+            darkness = coverage(255 - cv2.cvtColor(thumbnail, cv2.COLOR_RGB2GRAY), downsample, xs, ys, extent)
+            kept = np.sort(np.argsort(-darkness[rows, columns], kind="stable")[: self.darkest])
+            rows, columns = rows[kept], columns[kept]
         return Grid(np.stack([xs[columns], ys[rows]], 1), extent, stride, reader.size, mpp, glass), thumbnail
 
 
 def coverage(mask: np.ndarray, downsample: float, xs: np.ndarray, ys: np.ndarray, extent: int) -> np.ndarray:
-    """The share of each grid cell that lies on the mask, as rows × columns. Beyond the mask is nothing."""
-    sums = cv2.integral(mask)
+    """The mask's mean over each grid cell, as rows × columns. Beyond the mask is nothing."""
+    sums = cv2.integral(mask, sdepth=cv2.CV_32S if int(mask.max()) * mask.size < 2**31 else cv2.CV_64F)
     side = max(1, round(extent / downsample))
 
     def ends(starts: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:

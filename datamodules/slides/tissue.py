@@ -10,12 +10,11 @@ import numpy as np
 from datamodules.slides.patches import Colour
 
 _DENSITY_SCALE = 100
-_STAIN_CONTRAST = 0.04
 # Dark greys are noisy in optical density, so the threshold rises with darkness.
 _CONTRAST_PER_DENSITY = 0.2
 _BLACK = 30
 _FLAT = 6
-_DARKEST_GLASS, _STRONGEST_TINT = 140, 50
+_DARKEST_GLASS, _STRONGEST_TINT = 110, 50
 _SQUARE = np.ones((3, 3), np.uint8)
 # HSV boxes (hue in half degrees): green and turquoise markers, then blue ones, which need more saturation than
 # haematoxylin has.
@@ -40,12 +39,12 @@ def glass_colour(thumbnail: np.ndarray) -> Colour:
     return red, green, blue
 
 
-def tissue_mask(thumbnail: np.ndarray, glass: Colour, drop_ink: bool) -> np.ndarray:
+def tissue_mask(thumbnail: np.ndarray, glass: Colour, min_stain: float, drop_ink: bool) -> np.ndarray:
     """1 on tissue, else 0."""
     transmitted = np.maximum(np.arange(256), 1)[:, None] / np.array(glass)
     density = cv2.LUT(thumbnail, _table(-np.log(transmitted) * _DENSITY_SCALE))
     least = _darkest(density)
-    threshold = cv2.LUT(least, _table(_STAIN_CONTRAST * _DENSITY_SCALE + _CONTRAST_PER_DENSITY * np.arange(256)))
+    threshold = cv2.LUT(least, _table(min_stain * _DENSITY_SCALE + _CONTRAST_PER_DENSITY * np.arange(256)))
     mask = ((_brightest(density) - least > threshold) & (_brightest(thumbnail) > _BLACK)).view(np.uint8)
     # Closing joins the lace of fat and loose stroma.
     mask = cv2.morphologyEx(cv2.medianBlur(mask, 3), cv2.MORPH_CLOSE, _SQUARE)

@@ -1,2 +1,3 @@
 data:
   class_path: datamodules.PatchClips
+  prior_init_args: keep

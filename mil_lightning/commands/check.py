@@ -12,16 +12,17 @@ from mil_lightning.report.previews import write_previews
 from mil_lightning.study import Study, describe_skipped
 from mil_lightning.training.trainer import make_trainer
 
-_FEWEST_PREVIEWS, _MOST_PREVIEWS = 6, 24
+_FEWEST_PREVIEWS, _MOST_PREVIEWS = 6, 36
 
 
 @command()
 def check(experiment: Names, overrides: Mapping[str, Any] | None = None, arguments: Sequence[str] = ()) -> None:
     """Validates everything that `run` does, and looks closely at a few slides."""
     for each in load_experiments(experiment, overrides, arguments):
-        study = Study(each)
-        print(study.describe(study.folds()), flush=True)
-        study.check_outlines()
+        study = Study(each, labelled_only=not each.pretrains)
+        if not each.pretrains:
+            print(study.describe(study.folds()), flush=True)
+            study.check_outlines()
         for column in ("center", "scanner"):
             print(f"\n{_label_table(study.slides, column)}")
         sample = _sample(study.slides)
@@ -36,10 +37,12 @@ def check(experiment: Names, overrides: Mapping[str, Any] | None = None, argumen
         write_previews(study.data, sample, output)
         for note in study.data.inspect(with_tissue, output):
             print(f"Note: {note}")
-        print(f"Tissue previews: {output}")
+        print(f"Previews: {output}")
 
 
 def _estimate(study: Study, sample: list[Slide]) -> str:
+    if study.experiment.pretrains:
+        return "Pretraining stores no features."
     if not (missing := study.data.unprepared(study.slides)):
         return "All features are stored."
     if not (sample := [slide for slide in sample if slide.path]):
@@ -66,7 +69,7 @@ def _sample(slides: list[Slide]) -> list[Slide]:
     for slide in sorted(slides, key=lambda slide: slide.fingerprint):
         sources[slide.center, slide.scanner].append(slide)
     in_turn = filter(None, chain.from_iterable(zip_longest(*sources.values())))
-    return list(in_turn)[: min(_MOST_PREVIEWS, max(_FEWEST_PREVIEWS, 2 * len(sources)))]
+    return list(in_turn)[: max(_FEWEST_PREVIEWS, len(sources), min(_MOST_PREVIEWS, 3 * len(sources)))]
 
 
 def _label_table(slides: list[Slide], column: str) -> str:

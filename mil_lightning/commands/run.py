@@ -14,6 +14,7 @@ from mil_lightning.results import Results
 from mil_lightning.run_folder import FORMAT, RunFolder
 from mil_lightning.study import Study
 from mil_lightning.training.fold import train_fold
+from mil_lightning.training.pretrain import pretrain
 from mil_lightning.training.ranks import on_ranks
 
 
@@ -37,6 +38,13 @@ def run(
 
 
 def _run(experiment: Experiment) -> Results:
+    (pretrain if experiment.pretrains else _train_and_test)(experiment)
+    results = Results(experiment.output)
+    print(results, flush=True)
+    return results
+
+
+def _train_and_test(experiment: Experiment) -> None:
     study, folder = Study(experiment), RunFolder(experiment.output)
     folds = study.folds()
     print(study.describe(folds), flush=True)
@@ -48,9 +56,6 @@ def _run(experiment: Experiment) -> Results:
         if not (complete and folder.metrics.exists() and read_json(folder.metrics)["scored"] == scored):
             folder.metrics.unlink(missing_ok=True)
             _finish(study, folder, _train(study, folder), scored)
-    results = Results(folder.path)
-    print(results, flush=True)
-    return results
 
 
 def _train(study: Study, folder: RunFolder) -> list[Fold]:
@@ -59,6 +64,9 @@ def _train(study: Study, folder: RunFolder) -> list[Fold]:
     folder.save_skipped(study.skipped)
     folds = study.folds()
     folder.save_splits(folds)
+    remarks = study.data.tabulate(study.slides, folder.path)
+    print(*(f"Note: {note}\n" for note in remarks), sep="", end="")
+    study.notes += remarks
     for fold in folds:
         if not folder.is_finished(fold.name):
             on_ranks(study.ranks, train_fold, study.experiment, study.data, fold, study.task)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
-from datamodules import FeatureBags
+from datamodules import FeatureBags, PatchClips
 from datamodules.splits import Fold
+from mil_lightning.module import Mil
 from mil_lightning.study import Study
 
 _SELECTION = {
@@ -17,8 +18,7 @@ _SELECTION = {
 
 def methods_paragraph(study: Study, folds: Sequence[Fold]) -> str:
     settings, task, data, slides = study.experiment.plain(), study.task, study.data, study.slides
-    model, evaluation = settings["model"]["init_args"], settings["evaluation"]
-    optimizer = _call(model["optimizer"], ("lr", "weight_decay"))
+    model, evaluation = study.experiment.make("model"), settings["evaluation"]
     split = {
         "given": "Slides were split as the label sheet gives",
         "kfold": f"Patients were split into {len(folds)} stratified folds",
@@ -28,18 +28,35 @@ def methods_paragraph(study: Study, folds: Sequence[Fold]) -> str:
         f"We used {len(slides):,} slides of {len({slide.patient_id for slide in slides}):,} patients "
         f"({task.describe()}); {len(study.skipped)} further slides could not be used.",
         _features(data) if isinstance(data, FeatureBags) else "Patch features were imported from another tool.",
-        "Features were standardised on each fold's training slides." if model["standardize"] else "",
-        f"The aggregator was {_call(model['aggregator'])}, trained with {optimizer} "
-        f"on a {model['schedule']} schedule for {settings['trainer']['max_epochs']} epochs, "
-        f"with one bag per {data.bag} and seed {study.experiment.seed}.",
+        "Features were standardised on each fold's training slides." if model.standardizes else "",
+        _training(study, model, settings),
         f"{split}, and no patient was in more than one of training, validation and test.",
-        _SELECTION[model["select"]],
+        _SELECTION[model.select],
         "Thresholds maximise sensitivity plus specificity on validation." if task.kind != "multiclass" else "",
         f"A patient's probability is the {evaluation['patient_pooling']} over the slides. Metrics were computed on the "
         f"pooled test predictions, with 95% percentile intervals from {evaluation['resamples']:,} bootstrap resamples "
         f"of patients (mil-lightning {version('mil-lightning')}).",
     ]
     return " ".join(filter(None, sentences))
+
+
+def _training(study: Study, model: Mil, settings: dict[str, Any]) -> str:
+    given = settings["model"]["init_args"]
+    if "aggregator" not in given:
+        return f"The model was {_call(settings['model'])}."
+    optimizer, epochs = _call(given["optimizer"], ("lr", "weight_decay")), settings["trainer"]["max_epochs"]
+    text = (
+        f"The aggregator was {_call(given['aggregator'])}, trained with {optimizer} on a {model.schedule} schedule for "
+        f"{epochs} epochs, with one bag per {study.data.bag} and seed {study.experiment.seed}."
+    )
+    if isinstance(study.data, PatchClips):
+        tuning = model.end_to_end
+        text += (
+            f" These followed {tuning.frozen_epochs} epochs on frozen features, and trained the encoder too, with the "
+            f"{tuning.gradient} gradient"
+            + (f" at a learning rate of {tuning.encoder_lr}." if tuning.encoder_lr else ".")
+        )
+    return text
 
 
 def _features(data: FeatureBags) -> str:

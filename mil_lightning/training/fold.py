@@ -8,14 +8,13 @@ from lightning import Callback, Trainer, seed_everything
 
 from datamodules import BagData, PatchClips, Task, UserError
 from datamodules.features.exported import export_encoder
-from datamodules.features.precision import encoder_dtype
 from datamodules.splits import Fold
 from mil_lightning.experiment import Experiment
 from mil_lightning.module import Mil, Stage
-from mil_lightning.run_folder import FoldResult, RunFolder
+from mil_lightning.run_folder import FoldResult, RunFolder, encoder_file
 from mil_lightning.training.callbacks import SaveEachEpoch, save_tensors
 from mil_lightning.training.ranks import gather
-from mil_lightning.training.trainer import make_trainer
+from mil_lightning.training.trainer import fastest_precision, make_trainer
 from mil_lightning.training.validation import Validation, weights_of
 
 
@@ -40,7 +39,8 @@ def train_fold(experiment: Experiment, data: BagData, fold: Fold, task: Task) ->
     test = gather(recorder.probabilities)
     if trainer.is_global_zero:
         if isinstance(data, PatchClips) and model.encoder is not None:
-            export_encoder(home / "encoder.safetensors", data.encoder, model.encoder, fold.train + fold.val)
+            for number, (origin, network) in enumerate(zip(data.trainable, model.encoder.networks, strict=True)):
+                export_encoder(encoder_file(home, number), origin, network, fold.train + fold.val)
         best = validation.best
         folder.save_fold(fold.name, model, FoldResult(best["epoch"], validation.history, best["probabilities"], test))
 
@@ -50,11 +50,13 @@ def _fit(experiment: Experiment, model: Mil, data: BagData, stage: Stage, valida
     validation.stage = stage.name
     validation.best = validation.best | {"weights": weights_of(model)} if stage.may_keep_start else {}
     options: dict[str, Any] = {"default_root_dir": done.parent} | ({"max_epochs": stage.epochs} if stage.epochs else {})
-    device = make_trainer(experiment).strategy.root_device
-    if model.encoder is not None and encoder_dtype(device, data.precision) == torch.float16:
+    if model.encoder is not None and fastest_precision(experiment) == "16-mixed":
         options["precision"] = "16-mixed"  # for its gradient scaler
     trainer = make_trainer(experiment, [validation, SaveEachEpoch(last)], f"Fold {fold.name}, {stage.name}", **options)
-    trainer.fit(model.train(), datamodule=data, ckpt_path=last if last.exists() else None, weights_only=True)
+    if stage.epochs == 0:
+        trainer.validate(model, datamodule=data, verbose=False)
+    else:
+        trainer.fit(model.train(), datamodule=data, ckpt_path=last if last.exists() else None, weights_only=True)
     if not validation.best:
         raise UserError("No epoch was validated. Check trainer.max_epochs and the Trainer's validation settings.")
     if trainer.is_global_zero:

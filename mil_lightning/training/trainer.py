@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from lightning import Callback, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.strategies import DDPStrategy
 
 from datamodules import UserError
+from datamodules.features.precision import encoder_dtype
 from mil_lightning.experiment import Experiment
 from mil_lightning.training.callbacks import AtomicCheckpointIO, Progress
 
@@ -27,6 +29,12 @@ def make_trainer(experiment: Experiment, callbacks: Sequence[Callback] = (), tit
         return Trainer(**options)
     except (MisconfigurationException, ValueError) as error:
         raise UserError(f"{experiment.name}, trainer: {error}") from error
+
+
+def fastest_precision(experiment: Experiment) -> str:
+    """The Trainer's name for the format in which encoders run."""
+    dtype = encoder_dtype(make_trainer(experiment).strategy.root_device, experiment.settings.trainer.precision)
+    return {torch.float32: "32-true", torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed"}[dtype]
 
 
 def _as_list(value: Any) -> list[Any]:

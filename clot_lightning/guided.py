@@ -1,0 +1,76 @@
+"""Attention that is guided by each patch's red-cell and fibrin content."""
+
+import torch
+from torch import Tensor, nn
+
+from datamodules import Bag, Task, UserError
+from mil_lightning.aggregator import Aggregator, Output
+from mil_lightning.layers import Attention, dense_layers
+
+_GUIDES = ("red_cells", "fibrin")
+
+
+class GuidedAttention(Aggregator):
+    """A red-cell and a fibrin branch, each with its own layers and attention.
+
+    A branch's attention is aᵢ ∝ softmax(e)ᵢ · (fractionᵢ + floor). The two pooled vectors are joined and classified,
+    under the focal loss −α(1 − p)^γ log p. The heatmap is the mean of the two attentions.
+
+    Args:
+        guided: Without it there is one branch and no guide, as in the paper's ablation.
+        widths: Each branch's layers. Left out: one of 256.
+        attention_width: The gated attention's hidden width.
+        dropout: After each of a branch's layers.
+        floor: Lets a branch attend evenly on a slide that lacks its component.
+        gamma: The focal loss's γ. 0 gives cross-entropy.
+        alpha: The weight of the positive class of two; the other gets 1 − α. A list weighs each class.
+    """
+
+    score_kind = "attention"
+    class_weights: Tensor
+
+    def __init__(
+        self,
+        in_features: int,
+        task: Task,
+        guided: bool = True,
+        widths: list[int] | None = None,
+        attention_width: int = 128,
+        dropout: float = 0.25,
+        floor: float = 0.001,
+        gamma: float = 2.0,
+        alpha: float | list[float] | None = None,
+    ) -> None:
+        super().__init__(in_features, task)
+        weights = [1.0] * self.classes if alpha is None else alpha if isinstance(alpha, list) else [1 - alpha, alpha]
+        if task.kind == "multilabel" or len(weights) != self.classes or floor <= 0:
+            raise UserError(
+                "Guided attention needs one etiology per slide, a floor above 0, and an alpha for each of the classes "
+                f"{', '.join(task.classes)} (or none)."
+            )
+        widths = widths or [256]
+        self.guides, self.floor, self.gamma = _GUIDES if guided else (), floor, gamma
+        branches = range(len(self.guides) or 1)
+        self.embeds = nn.ModuleList(dense_layers(in_features, widths, dropout) for _ in branches)
+        self.attentions = nn.ModuleList(Attention(widths[-1], attention_width) for _ in branches)
+        self.head = nn.Linear(len(branches) * widths[-1], self.classes)
+        self.register_buffer("class_weights", torch.tensor(weights), persistent=False)
+
+    def forward(self, bag: Bag) -> Output:
+        if any(guide not in bag.extras for guide in self.guides):
+            raise UserError("Guided attention needs `clot_lightning.Composition` under data.extras.")
+        pooled, attentions = [], []
+        for branch, (embed, attention) in enumerate(zip(self.embeds, self.attentions, strict=True)):
+            patches = embed(bag.features)
+            logits = attention(patches)[:, 0].float()
+            if self.guides:
+                logits = logits + (bag.extras[self.guides[branch]] + self.floor).log()
+            attentions.append(logits.softmax(0))
+            pooled.append(attentions[-1] @ patches)
+        maps = dict(zip(self.guides, attentions, strict=False))
+        return Output(self.head(torch.cat(pooled)), torch.stack(attentions, 1).mean(1, keepdim=True), maps)
+
+    def losses(self, output: Output, target: Tensor) -> dict[str, Tensor]:
+        entropy = self.class_loss(output.logits, target)
+        miss = (-torch.expm1(-entropy)).clamp(min=1e-12)  # the power's slope at 0 is infinite for γ < 1
+        return {"focal": (self.class_weights * target).sum() * miss**self.gamma * entropy}

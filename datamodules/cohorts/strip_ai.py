@@ -1,0 +1,29 @@
+"""The Mayo Clinic's STRIP AI stroke clots."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from datamodules.cohorts.cohort import Cohort, Roster, Union, count_note
+from datamodules.cohorts.table import Columns, Table
+
+_SLIDES = 754
+
+
+class StripAi(Cohort):
+    """The Kaggle download: `train.csv` and `train/`. Its `test/` repeats training slides, and `other/` has no centers.
+
+    Args:
+        root: The unpacked download.
+        extra_centers: Your own slides, each as a `Table` with a `center`, and a `downsample` if its scale differs.
+        positive: The class whose recall is the sensitivity.
+    """
+
+    def __init__(self, root: str, extra_centers: list[Table] | None = None, positive: str = "LAA") -> None:
+        self.root, self.extra_centers, self.positive = Path(root).expanduser(), extra_centers or [], positive
+
+    def read(self) -> Roster:
+        columns = Columns(slide_id="image_id", center="center_id")
+        kaggle = Table(labels=str(self.root / "train.csv"), slides=str(self.root / "train"), columns=columns)
+        roster = Union([kaggle, *self.extra_centers]).read()
+        count = sum(slide.folders == kaggle.slide_folders for slide in roster.slides)
+        return replace(roster, notes=roster.notes + count_note("STRIP AI", count, _SLIDES))

@@ -1,0 +1,49 @@
+"""A backbone as a function of raw pixels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+Triple = tuple[float, float, float]
+
+
+class PatchNetwork(nn.Module):
+    """N × H × W × 3 uint8 patches in, one feature row per patch out. Pixels are normalised on the device."""
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(
+        self, backbone: Any, mean: Triple, std: Triple, input_size: int | None = None, token_and_mean: bool = False
+    ) -> None:
+        super().__init__()
+        self.backbone, self.mean, self.std = backbone, mean, std
+        self.input_size, self.token_and_mean = input_size, token_and_mean
+        self.register_buffer("scale", 1 / (255 * torch.tensor(std)).view(3, 1, 1), persistent=False)
+        self.register_buffer("shift", -(torch.tensor(mean) / torch.tensor(std)).view(3, 1, 1), persistent=False)
+        self.eval().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def train(self, mode: bool = True) -> "PatchNetwork":
+        """Stays in evaluation mode, so that a patch's feature depends neither on its batch nor on chance."""
+        return super().train(False)
+
+    def forward(self, patches: Tensor) -> Tensor:
+        images = patches.permute(0, 3, 1, 2).to(self.scale.dtype)
+        if self.input_size not in (None, images.shape[-1]):
+            images = F.interpolate(images, self.input_size, mode="bilinear", antialias=True)
+        images = images.mul_(self.scale).add_(self.shift)
+        if not self.token_and_mean:
+            return self.backbone(images).to(self.scale.dtype)
+        tokens = self.backbone.forward_features(images).to(self.scale.dtype)
+        return torch.cat([tokens[:, 0], tokens[:, self.backbone.num_prefix_tokens :].mean(1)], 1)
+
+
+class Concatenated(nn.Module):
+    def __init__(self, networks: list[PatchNetwork]) -> None:
+        super().__init__()
+        self.networks = nn.ModuleList(networks)
+
+    def forward(self, patches: Tensor) -> Tensor:
+        return torch.cat([network(patches) for network in self.networks], 1)

@@ -1,0 +1,3 @@
+model:
+  class_path: mil_lightning.Probe
+  init_args: {classifier: svm}

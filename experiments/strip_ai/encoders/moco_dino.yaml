@@ -1,0 +1,4 @@
+__include__: ../guided_paper.yaml
+data.encoders:
+  - runs/camelyon16/moco/encoder.safetensors
+  - runs/camelyon16/dino/encoder.safetensors

@@ -1,0 +1,3 @@
+__include__: ../guided_paper.yaml
+data.encoders:
+  - runs/camelyon16/simclr/encoder.safetensors

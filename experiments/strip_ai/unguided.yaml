@@ -1,0 +1,4 @@
+__include__: guided.yaml
+model:
+  init_args:
+    aggregator: {init_args: {guided: false}}
