@@ -2,14 +2,18 @@
 
 from datamodules.bag import Bag
 from datamodules.bag_data import BagData
+from datamodules.cohorts.camelyon16 import Camelyon16
 from datamodules.cohorts.cohort import Cohort, Slide, Union
+from datamodules.cohorts.panda import Panda
 from datamodules.cohorts.strip_ai import StripAi
 from datamodules.cohorts.table import Table
+from datamodules.cohorts.tcga import TcgaNsclc
 from datamodules.errors import UserError
 from datamodules.feature_bags import FeatureBags
 from datamodules.features.encoders import TimmEncoder
 from datamodules.features.function import PatchFunction
 from datamodules.features.published import PublishedEncoder
+from datamodules.imported_bags import ImportedBags
 from datamodules.patch_clips import PatchClips
 from datamodules.patch_views import PatchViews
 from datamodules.slides.tiling import Tiling
@@ -21,8 +25,11 @@ from datamodules.task import Task
 __all__ = [
     "Bag",
     "BagData",
+    "Camelyon16",
     "Cohort",
     "FeatureBags",
+    "ImportedBags",
+    "Panda",
     "PatchClips",
     "PatchFunction",
     "PatchViews",
@@ -34,6 +41,7 @@ __all__ = [
     "SyntheticLesions",
     "Table",
     "Task",
+    "TcgaNsclc",
     "Tiling",
     "TimmEncoder",
     "Union",

@@ -16,6 +16,8 @@ from datamodules.bag import Bag, join
 from datamodules.cohorts.cohort import Slide
 from datamodules.errors import UserError, listing
 from datamodules.sampling import Sampling, share_out
+from datamodules.slides.formats import open_slide
+from datamodules.slides.patches import read_patches
 from datamodules.slides.tiling import Grid
 from datamodules.splits import Fold
 from datamodules.task import Task
@@ -125,11 +127,15 @@ class BagData(LightningDataModule, ABC):
         """Where the coordinates are, and then the features."""
         return []
 
-    def patches(self, slide: Slide, rows: np.ndarray) -> np.ndarray | None:
+    def patches(self, slide: Slide, rows: np.ndarray, size: int = 256) -> np.ndarray | None:
         """The pixels of some patches, if the slide is at hand."""
-        return None
+        if slide.path is None or (grid := self.grid(slide)) is None:
+            return None
+        with open_slide(slide.path) as reader:
+            return next(read_patches(reader, grid.coords[rows], grid.extent, size, grid.glass, len(rows)))
 
-    def thumbnail(self, slide: Slide) -> Path | None:
+    def thumbnail(self, slide: Slide) -> bytes | None:
+        """A JPEG of the whole slide."""
         return None
 
     def size(self, slide: Slide) -> int:

@@ -23,8 +23,6 @@ from datamodules.features.named import as_encoder
 from datamodules.features.precision import asks_full_precision, encoder_dtype
 from datamodules.features.store import Entry, Store
 from datamodules.files import write_csv
-from datamodules.slides.formats import open_slide
-from datamodules.slides.patches import read_patches
 from datamodules.slides.reader import plausible_mpp
 from datamodules.slides.tiling import Grid, Tiling
 from datamodules.threads import granted_cores
@@ -158,19 +156,15 @@ class FeatureBags(BagData):
     def count_patches(self, slide: Slide) -> int:
         return self.entry(slide).patch_count
 
-    def thumbnail(self, slide: Slide) -> Path:
-        return self.entry(slide).thumbnail
+    def thumbnail(self, slide: Slide) -> bytes:
+        return self.entry(slide).thumbnail.read_bytes()
 
     def files(self, slide: Slide) -> list[Path]:
         entry = self.entry(slide)
         return [entry.coords, *map(entry.file, self.functions)]
 
-    def patches(self, slide: Slide, rows: np.ndarray) -> np.ndarray | None:
-        if slide.path is None:
-            return None
-        grid, size = self.grid(slide), self.tiling.patch_size
-        with open_slide(slide.path) as reader:
-            return next(read_patches(reader, grid.coords[rows], grid.extent, size, grid.glass, len(rows)))
+    def patches(self, slide: Slide, rows: np.ndarray, size: int | None = None) -> np.ndarray | None:
+        return super().patches(slide, rows, size or self.tiling.patch_size)
 
     def inspect(self, slides: Sequence[Slide], folder: Path) -> list[str]:
         slides = [slide for slide in slides if slide.path]
@@ -183,7 +177,7 @@ class FeatureBags(BagData):
             patches = self.patches(slide, np.linspace(0, len(grid.coords) - 1, 6, dtype=int)[1:-1])
             assert patches is not None
             context = Context.of(grid, self.tiling.patch_size, slide.center)
-            samples.append(Sample(slide.slide_id, context, imagecodecs.imread(self.thumbnail(slide)), patches))
+            samples.append(Sample(slide.slide_id, context, imagecodecs.jpeg8_decode(self.thumbnail(slide)), patches))
         for function in self.extras:
             function.draw(samples, folder / function.name)
         return self.tabulate(slides, folder)

@@ -3,11 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
+from datamodules.cohorts.clam_splits import clam_roles
 from datamodules.cohorts.cohort import Slide
 from datamodules.errors import UserError, listing
 from datamodules.task import Task, natural_order
@@ -55,19 +57,23 @@ class Split:
         folds: The number of folds of `kfold`.
         val_fraction: The share of training patients that is held back to pick the epoch and the threshold.
         seed: Independent of `seed_everything`, so that seeds and methods share folds.
+        files: A folder of CLAM's `splits_<k>.csv`, which are then the given folds.
     """
 
     method: Literal["given", "kfold", "leave-one-center-out"] | None = None
     folds: int = 5
     val_fraction: float = 0.2
     seed: int = 0
+    files: str | None = None
 
     def __post_init__(self) -> None:
         if self.folds < 2 or not 0 < self.val_fraction < 1:
             raise UserError("split.folds must be 2 or more, and split.val_fraction between 0 and 1.")
 
     def method_for(self, slides: Sequence[Slide]) -> str:
-        return self.method or ("given" if any(slide.split == "test" for slide in slides) else "kfold")
+        if self.files and self.method not in (None, "given"):
+            raise UserError(f"split.files are given folds, so split.method cannot be {self.method}.")
+        return self.method or ("given" if self.files or any(slide.split == "test" for slide in slides) else "kfold")
 
     def make(self, slides: Sequence[Slide]) -> list[Fold]:
         units = _inseparable_units(slides)
@@ -75,18 +81,25 @@ class Split:
         return methods[self.method_for(slides)](units)
 
     def _given(self, units: list[Unit]) -> list[Fold]:
+        if self.files:
+            by_file = clam_roles(Path(self.files).expanduser(), _slides(units))
+            return [self._by_role(name, units, roles) for name, roles in by_file.items()]
         if unmarked := [slide.slide_id for slide in _slides(units) if slide.split is None]:
             raise UserError(f"The given split needs train, val or test in a `split` column for: {listing(unmarked)}.")
+        return [self._by_role("given", units, {slide.slide_id: slide.split or "" for slide in _slides(units)})]
+
+    def _by_role(self, name: str, units: list[Unit], roles: dict[str, str]) -> Fold:
+        units = [kept for unit in units if (kept := [slide for slide in unit if slide.slide_id in roles])]
         for unit in units:
-            if len({slide.split for slide in unit}) > 1:
+            if len({roles[slide.slide_id] for slide in unit}) > 1:
                 raise UserError(
-                    "These slides share a patient or are the same file, but lie in different splits: "
-                    f"{listing(f'{slide.slide_id} ({slide.split})' for slide in unit)}. Put them in one."
+                    f"These slides share a patient or are the same file, but lie in different splits of fold {name}: "
+                    f"{listing(f'{slide.slide_id} ({roles[slide.slide_id]})' for slide in unit)}. Put them in one."
                 )
-        train, val, test = ([unit for unit in units if unit[0].split == role] for role in ROLES)
+        train, val, test = ([unit for unit in units if roles[unit[0].slide_id] == role] for role in ROLES)
         if val:
-            return [Fold("given", _slides(train), _slides(val), _slides(test))]
-        return [self._with_validation("given", train, _slides(test))]
+            return Fold(name, _slides(train), _slides(val), _slides(test))
+        return self._with_validation(name, train, _slides(test))
 
     def _kfold(self, units: list[Unit]) -> list[Fold]:
         parts: list[list[Unit]] = [[] for _ in range(self.folds)]

@@ -11,6 +11,7 @@ _HOMES = {
     "Probe": "mil_lightning.probe",
     "Results": "mil_lightning.results",
     "run": "mil_lightning.commands.run",
+    "compare": "mil_lightning.commands.compare",
     "check": "mil_lightning.commands.check",
     "prepare": "mil_lightning.commands.prepare",
 }

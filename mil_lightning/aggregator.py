@@ -45,6 +45,10 @@ class Aggregator(nn.Module):
     def forward(self, bag: Bag) -> Output:
         raise NotImplementedError
 
+    def forward_step(self, bags: list[Bag]) -> list[Output]:
+        """The bags of one training step. Override it for layers that must see them together."""
+        return [self(bag) for bag in bags]
+
     def losses(self, output: Output, target: Tensor) -> dict[str, Tensor]:
         """One bag's losses by name, already weighted. Training minimises their sum."""
         return {"slide": self.class_loss(output.logits, target)}

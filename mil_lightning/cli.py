@@ -22,6 +22,11 @@ def _parser() -> argparse.ArgumentParser:
     for name, purpose in _EXPERIMENT_COMMANDS.items():
         command = commands.add_parser(name, help=purpose, description=purpose, epilog=_OVERRIDES, allow_abbrev=False)
         command.add_argument("experiment", nargs="+", help="a YAML file, or a shipped experiment such as demo")
+    purpose = "one table and page over several runs"
+    compare = commands.add_parser("compare", help=purpose, description=purpose, allow_abbrev=False)
+    compare.add_argument("runs", nargs="+", help="run folders, or folders that hold them")
+    compare.add_argument("--output", required=True, help="the folder for the table")
+    compare.add_argument("--against", help="the run that the others are tested against")
     return parser
 
 

@@ -22,7 +22,7 @@ from mil_lightning.module import Mil
 from mil_lightning.pretrainer import Pretrainer
 
 Names = str | Path | Sequence[str | Path]
-SHIPPED = Path(__file__).parent.parent / "experiments"
+SHIPPED = Path(__file__).resolve().parent.parent / "experiments"
 _TRAINER_DEFAULTS = {
     "max_epochs": 20,
     "devices": 1,
@@ -57,7 +57,13 @@ def parser() -> ArgumentParser:
 
 def locate(name: str | Path) -> Path:
     """A file, or else the shipped experiment of that name."""
-    for path in (Path(name).expanduser(), SHIPPED / f"{name}.yaml", SHIPPED / name, SHIPPED.parent / name):
+    for path in (
+        Path(name).expanduser(),
+        Path(f"{name}.yaml"),
+        SHIPPED / f"{name}.yaml",
+        SHIPPED / name,
+        SHIPPED.parent / name,
+    ):
         if path.is_file():
             return path
     close = difflib.get_close_matches(str(name), list(shipped()), 5, 0.3)
@@ -79,12 +85,27 @@ def load_experiments(names: Names, overrides: Mapping[str, Any] | None, argument
             for key, value in (overrides or {}).items()
         ),
     ]
-    experiments = [Experiment.load(name, arguments) for name in ([names] if isinstance(names, str | Path) else names)]
+    names = [names] if isinstance(names, str | Path) else names
+    paths = dict.fromkeys(path.resolve() for name in names for path in _members(locate(name)))
+    experiments = [Experiment.load(path, arguments) for path in paths]
     outputs = Counter(experiment.output for experiment in experiments)
     for experiment in experiments:
         if outputs[experiment.output] > 1:
             experiment.settings.output = str(experiment.output / experiment.name)
     return experiments
+
+
+def _members(path: Path) -> list[Path]:
+    """A file that holds nothing but `experiments: [...]` stands for the files that it lists."""
+    if not re.search(rb"^experiments:", content := path.read_bytes(), re.MULTILINE):
+        return [path]
+    try:
+        listed = yaml.safe_load(content)
+    except yaml.YAMLError as error:
+        raise UserError(f"{path}: {error}") from error
+    if len(listed) > 1 or not isinstance(listed["experiments"], list):
+        raise UserError(f"{path} must hold a list under `experiments`, and nothing else.")
+    return [member for name in listed["experiments"] for member in _members(locate(path.parent / f"{name}"))]
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -18,6 +19,7 @@ from datamodules.patch_clips import PixelBag
 from datamodules.sampling import Sampling
 from mil_lightning.aggregator import AggregatorFactory, Output
 from mil_lightning.end_to_end import EndToEnd
+from mil_lightning.layers import Dropout
 from mil_lightning.standardize import Standardize
 from mil_lightning.two_pass import encode
 
@@ -53,6 +55,7 @@ class Mil(LightningModule):
         schedule: `cosine` lowers the learning rate to zero over the epochs.
         sampling: How training bags are drawn.
         standardize: Scales each feature by its mean and deviation on the training slides.
+        feature_dropout: Drops this share of the features in training.
         select: What picks the epoch on the n validation slides. `auroc` keeps the latest whose AUROC is within 1/n of
             the best, `loss` the one with the lowest loss, and `last` the last.
         end_to_end: How the encoder is trained, if the data is `PatchClips`.
@@ -65,6 +68,7 @@ class Mil(LightningModule):
         schedule: Literal["cosine", "constant"] = "cosine",
         sampling: Sampling | None = None,
         standardize: bool = True,
+        feature_dropout: float = 0.0,
         select: Literal["auroc", "loss", "last"] = "auroc",
         end_to_end: EndToEnd | None = None,
     ) -> None:
@@ -72,6 +76,7 @@ class Mil(LightningModule):
         self.make_aggregator, self.make_optimizer, self.schedule = aggregator, optimizer, schedule
         self.sampling = sampling or Sampling()
         self.standardizes, self.select = standardize, select
+        self.feature_dropout = Dropout(feature_dropout)
         self.end_to_end = end_to_end or EndToEnd()
         self.encoder: Concatenated | None = None
 
@@ -107,12 +112,16 @@ class Mil(LightningModule):
         yield Stage()
 
     def forward(self, bag: Bag) -> Output:
-        if not isinstance(bag, PixelBag):
-            return self.aggregator(replace(bag, features=self.standardize(bag.features)))
-        features = self._encode(bag)
-        # The aggregator is cheap beside the encoder, and in half precision its scores would tie.
-        with autocast(self.device, torch.float32):
-            return self.aggregator(replace(bag, features=self.standardize(features)))
+        with self._aggregator_precision():
+            return self.aggregator(self._with_features(bag))
+
+    def _with_features(self, bag: Bag) -> Bag:
+        features = self._encode(bag) if isinstance(bag, PixelBag) else bag.features
+        return replace(bag, features=self.feature_dropout(self.standardize(features)))
+
+    def _aggregator_precision(self) -> AbstractContextManager:
+        """Beside an encoder the aggregator is cheap, and in half precision its scores would tie."""
+        return nullcontext() if self.encoder is None else autocast(self.device, torch.float32)
 
     def _encode(self, bag: PixelBag) -> Tensor:
         assert self.encoder is not None and bag.pixels is not None
@@ -130,7 +139,9 @@ class Mil(LightningModule):
     def training_step(self, bags: list[Bag], batch_idx: int) -> dict[str, Tensor]:
         seed_step(self.device, bags[0].seed)
         targets = [bag.target for bag in bags if bag.target is not None]
-        losses = self.aggregator.step_losses([self(bag) for bag in bags], targets)
+        with self._aggregator_precision():
+            outputs = self.aggregator.forward_step([self._with_features(bag) for bag in bags])
+            losses = self.aggregator.step_losses(outputs, targets)
         first, *others = losses.values()
         loss = sum(others, first)
         if not math.isfinite(loss.item()):

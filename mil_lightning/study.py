@@ -12,6 +12,7 @@ from mil_lightning.experiment import Experiment
 from mil_lightning.training.ranks import gather, on_ranks
 from mil_lightning.training.trainer import make_trainer
 
+NO_TISSUE = "no tissue"
 _MOST_SKIPPED, _FROM_COHORT_SIZE = 0.1, 20
 
 
@@ -57,7 +58,7 @@ class Study:
     def check_outlines(self) -> None:
         for slide in self.slides:
             if slide.outlines:
-                slide.outlines.regions(self.task, slide.labels)
+                slide.outlines.check(self.task, slide.labels)
 
     def inputs(self) -> dict[str, str]:
         """Digests of what the run learns from."""
@@ -84,7 +85,7 @@ class Study:
         self.skip_empty(self.slides)
 
     def skip_empty(self, slides: Sequence[Slide]) -> None:
-        self.skipped |= {slide.slide_id: "no tissue" for slide in slides if not self.data.size(slide)}
+        self.skipped |= {slide.slide_id: NO_TISSUE for slide in slides if not self.data.size(slide)}
 
     def check_skipped(self) -> None:
         def emptied(names_of: Callable[[Slide], Sequence[str]]) -> list[str]:

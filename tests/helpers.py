@@ -28,13 +28,16 @@ def experiment_file(folder, root, data="FeatureBags", **sections):
     """A quick experiment that keeps its store and output in `folder`."""
     features = {"tiling": {"patch_size": 32, "mpp": 0.5}, "encoders": [TINY_ENCODER], "store": str(folder / "store")}
     network = {"class_path": "vino_lightning.VinoNetwork", "init_args": {"width": 32, "clip_side": 2, "views": 2}}
-    network["init_args"] |= {"dropout": 0.0, "feature_dropout": 0.0}
+    network["init_args"] |= {"dropout": 0.0}
     adam = {"class_path": "torch.optim.Adam", "init_args": {"lr": 0.003}}
     settings = {
         "output": str(folder / "run"),
         "cohort": {"class_path": "datamodules.Table", "init_args": {"root": str(root)}},
         "data": {"class_path": f"datamodules.{data}", "init_args": features},
-        "model": {"class_path": "vino_lightning.Vino", "init_args": {"aggregator": network, "optimizer": adam}},
+        "model": {
+            "class_path": "vino_lightning.Vino",
+            "init_args": {"aggregator": network, "optimizer": adam, "feature_dropout": 0.0},
+        },
         "evaluation": {"resamples": 50},
         "trainer": {"max_epochs": 2, "accelerator": "cpu"},
     }

@@ -12,9 +12,13 @@ class Vino(Mil):
 
     Args:
         aggregator: The network and its options.
+        feature_dropout: Drops this share of the features in training.
     """
 
     def __init__(
-        self, aggregator: AggregatorFactory = lambda width, task: VinoNetwork(width, task), **kwargs: Any
+        self,
+        aggregator: AggregatorFactory = lambda width, task: VinoNetwork(width, task),
+        feature_dropout: float = 0.25,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(aggregator, **kwargs)
+        super().__init__(aggregator, feature_dropout=feature_dropout, **kwargs)

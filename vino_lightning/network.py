@@ -3,11 +3,11 @@
 from typing import Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from datamodules import Bag, Task, UserError
 from mil_lightning.aggregator import Aggregator, Output, log_mean_exp
-from mil_lightning.layers import Dropout, dense_layers
+from mil_lightning.layers import dense_layers
 from vino_lightning.branches import BagBranch, InstanceBranch, evidence
 from vino_lightning.clips import Clips
 from vino_lightning.transformer import ClipTransformer
@@ -22,7 +22,6 @@ class VinoNetwork(Aggregator):
         width: The transformer's width.
         heads: Its attention heads.
         dropout: On the patch embeddings and the attention's output.
-        feature_dropout: On the features themselves.
         pooling: `tokens` averages each class's token over the clips and scores the average, as published. `scores`
             scores each clip and takes a soft maximum, so that a small lesion is not diluted.
         views: Ways of cutting the slide into clips that evaluation averages. With more than one, training cuts it anew
@@ -40,7 +39,6 @@ class VinoNetwork(Aggregator):
         width: int = 256,
         heads: int = 4,
         dropout: float = 0.25,
-        feature_dropout: float = 0.25,
         pooling: Literal["scores", "tokens"] = "scores",
         views: int = 4,
         blend: float = 0.5,
@@ -51,7 +49,7 @@ class VinoNetwork(Aggregator):
             raise UserError("VINO needs clip_side, views and heads of 1 or more, and a width that its heads divide.")
         self.grouping, self.clip_side, self.pooling, self.views = clips, clip_side, pooling, views
         self.blend, self.instance_weight = blend, instance_weight
-        self.embed = nn.Sequential(Dropout(feature_dropout), *dense_layers(in_features, [width], dropout))
+        self.embed = dense_layers(in_features, [width], dropout)
         self.transformer = ClipTransformer(width, heads, self.classes, dropout)
         self.bag_branch = BagBranch(width, self.classes)
         self.instance_branch = InstanceBranch(width, len(task.findings))
@@ -77,11 +75,8 @@ class VinoNetwork(Aggregator):
         """Evidence for each finding: of the slide, and per patch of its clip, the instance head and the affinity."""
         tokens, contextual = self.transformer(clips.pack(patches), clips.filled)
         clip = evidence(self.bag_branch(tokens), self.task).index_select(0, clips.clip)
-        if self.pooling == "scores":
-            # Over patches, so that a sliver of a clip at the tissue's edge counts less than a whole one.
-            slide = log_mean_exp(clip)
-        else:
-            slide = evidence(self.bag_branch(tokens.mean(0)), self.task)
+        # Pooled over patches, so that a sliver of a clip at the tissue's edge counts less than a whole one.
+        slide = log_mean_exp(clip) if self.pooling == "scores" else evidence(self.bag_branch(tokens.mean(0)), self.task)
         affinity = evidence(clips.unpack(contextual @ tokens.mT) / tokens.shape[-1] ** 0.5, self.task)
         return slide, clip, clips.unpack(self.instance_branch(contextual)), affinity
 

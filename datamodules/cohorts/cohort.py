@@ -7,6 +7,7 @@ from pathlib import Path
 
 from datamodules.cohorts.spelling import one_spelling
 from datamodules.errors import UserError, listing
+from datamodules.slides.label_mask import LabelMask
 from datamodules.slides.outlines import Outlines
 from datamodules.task import Task
 
@@ -29,7 +30,7 @@ class Slide:
     fallback_mpp: float | None = None
     downsample: float = 1.0
     """Level-0 pixels per patch pixel, where the tiling reads native pixels."""
-    outlines: Outlines | None = None
+    outlines: Outlines | LabelMask | None = None
     fingerprint: str = ""
     scanner: str = ""
     pixels: int = 0

@@ -1,12 +1,17 @@
 """Finds files by slide id."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Sequence
+from fnmatch import fnmatch
 from pathlib import Path
 from unicodedata import normalize
 
 from datamodules.errors import UserError, listing
+
+# Sheets name a TCGA slide with or without the uuid that its file has.
+_GDC_UUID = re.compile(r"^(tcga-[^.]+)\.[0-9a-f-]{36}$")
 
 
 def strip_suffix(name: str, suffixes: Sequence[str]) -> str:
@@ -22,8 +27,15 @@ def as_folders(given: str | Sequence[str] | None, default: Path) -> tuple[Path, 
 class FileIndex:
     """The files with one of the suffixes, at any depth under some folders. Letter case is ignored."""
 
-    def __init__(self, folders: Sequence[Path], suffixes: Sequence[str]) -> None:
-        self.suffixes = suffixes
+    def __init__(
+        self,
+        folders: Sequence[Path],
+        suffixes: Sequence[str],
+        ignored: Sequence[str] = (),
+        also_typed: Sequence[str] = (),
+    ) -> None:
+        """`ignored` are patterns of folder names. An id may be typed with one of `suffixes` or `also_typed`."""
+        self.suffixes, self._typed = suffixes, (*suffixes, *also_typed)
         self._files: dict[str, list[Path]] = defaultdict(list)
         seen = set()
         for folder in filter(Path.is_dir, folders):
@@ -32,7 +44,9 @@ class FileIndex:
                     children.clear()
                     continue
                 seen.add(real)
-                children[:] = sorted(child for child in children if not child.startswith("."))
+                children[:] = sorted(
+                    child for child in children if not any(fnmatch(child, p) for p in (".*", *ignored))
+                )
                 for name in sorted(names):
                     if name.lower().endswith(tuple(suffixes)) and not name.startswith("."):
                         self._files[_key(strip_suffix(name, suffixes))].append(Path(parent, name))
@@ -42,7 +56,7 @@ class FileIndex:
 
     def find(self, name: str) -> Path | None:
         """The file of a slide id, which may be given with its suffix."""
-        found = self._files.get(_key(name)) or self._files.get(_key(strip_suffix(name, self.suffixes)), [])
+        found = self._files.get(_key(name)) or self._files.get(_key(strip_suffix(name, self._typed)), [])
         if len(found) > 1:
             exact = [path for path in found if name in (path.name, self.id_of(path))]
             if len(exact) != 1:
@@ -55,7 +69,7 @@ class FileIndex:
 
 
 def _key(slide_id: str) -> str:
-    return normalize("NFC", slide_id).casefold()
+    return _GDC_UUID.sub(r"\1", normalize("NFC", slide_id).casefold())
 
 
 def _raise(error: OSError) -> None:

@@ -40,10 +40,6 @@ class Sheet:
 
 def read_sheet(path: Path, required: Sequence[str]) -> Sheet:
     """The rows under the first line that names all required columns."""
-    if not path.is_file():
-        raise UserError(f"There is no label sheet at {path}. Set cohort.root or cohort.labels.")
-    if path.stat().st_size > MAX_SHEET_BYTES:
-        raise UserError(f"{path} is over the limit of {MAX_SHEET_BYTES // 10**6} MB for a sheet.")
     wanted = {column_key(name) for name in required}
     widest: list[str] = []
     for lines in _readings(path):
@@ -55,6 +51,11 @@ def read_sheet(path: Path, required: Sequence[str]) -> Sheet:
         f"{path} needs the columns {listing(required)}, and has: {listing(widest, 20) or 'none'}. "
         "Rename them, or map them with cohort.columns."
     )
+
+
+def read_table_cells(path: Path) -> list[list[str]]:
+    """All rows, for a file without a known header."""
+    return max(_readings(path), key=lambda lines: sum(map(len, lines)))
 
 
 def _sheet_under(path: Path, lines: list[list[str]], header_index: int) -> Sheet:
@@ -73,6 +74,10 @@ def _sheet_under(path: Path, lines: list[list[str]], header_index: int) -> Sheet
 
 def _readings(path: Path) -> Iterator[list[list[str]]]:
     """The file as a table, once for each worksheet or each separator that it may use."""
+    if not path.is_file():
+        raise UserError(f"There is no label sheet at {path}. Set cohort.root or cohort.labels.")
+    if path.stat().st_size > MAX_SHEET_BYTES:
+        raise UserError(f"{path} is over the limit of {MAX_SHEET_BYTES // 10**6} MB for a sheet.")
     try:
         if path.suffix.lower() == ".xlsx":
             import openpyxl

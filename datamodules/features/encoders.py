@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from datamodules.errors import UserError, listing
+from datamodules.features.foundation import FOUNDATION_MODELS
 from datamodules.features.function import Compute, Context, PatchFunction
 from datamodules.features.network import PatchNetwork, Triple
 from datamodules.files import file_digest
@@ -25,7 +26,8 @@ class TimmEncoder(PatchFunction):
     """Any timm model, without its classifier. Patches are never cropped.
 
     Args:
-        name: The timm name, such as `resnet50.tv_in1k` or `hf-hub:owner/model`.
+        name: The timm name, such as `resnet50.tv_in1k` or `hf-hub:owner/model`, or one of `uni`, `uni2`, `virchow2`,
+            `h-optimus-0` and `gigapath`.
         weights: `pretrained` downloads timm's, `random` needs no download, and a path loads that file strictly.
         input_size: Patches are resized to this side. Left out, only models of a fixed input size resize.
         mean: Overrides the model's own normalisation.
@@ -46,8 +48,14 @@ class TimmEncoder(PatchFunction):
         pooling: Literal["model", "token_and_mean"] = "model",
         stain: Stain | None = None,
     ) -> None:
-        self.name, self.weights, self.input_size, self.mean, self.std = name, weights, input_size, mean, std
-        self.model_args, self.pooling, self.stain = model_args or {}, pooling, stain
+        preset = FOUNDATION_MODELS.get(name.lower(), {})
+        self.name, self.weights, self.input_size, self.stain = name, weights, input_size, stain
+        self.mean, self.std = mean or preset.get("mean"), std or preset.get("std")
+        self.model_args, self.pooling = (
+            preset.get("model_args", {}) | (model_args or {}),
+            preset.get("pooling", pooling),
+        )
+        self._preset = preset
 
     @property
     def file(self) -> Path | None:
@@ -79,11 +87,11 @@ class TimmEncoder(PatchFunction):
         """With the tag of the weights, since timm's default for a bare name changes between releases."""
         import timm
 
-        if ":" in self.name:
-            return self.name
+        if ":" in self.name or self._preset:
+            return self.name.lower() if self._preset else self.name
         known = timm.list_pretrained()
         if self.name not in known and ("." in self.name or not timm.is_model(self.name)):
-            close = difflib.get_close_matches(self.name, known, 5, 0.4)
+            close = difflib.get_close_matches(self.name, [*known, *FOUNDATION_MODELS], 5, 0.4)
             raise UserError(f"timm has no encoder {self.name!r}. Close names: {listing(close) or 'none'}.")
         config = timm.models.get_pretrained_cfg(self.name)
         return f"{self.name.split('.')[0]}.{config.tag}" if config and config.tag else self.name
@@ -112,14 +120,30 @@ class TimmEncoder(PatchFunction):
 
         name = self.arguments["name"]
         options: dict[str, Any] = {"num_classes": 0} | {key: _as_class(value) for key, value in self.model_args.items()}
+        if self._preset:
+            # Named like this, the network is built without asking the hub, so local weights work offline.
+            name = self._preset["network"]
+            options["pretrained_cfg"] = {
+                "hf_hub_id": self._preset["hub"],
+                "input_size": (3, 224, 224),
+                "fixed_input_size": True,
+                "classifier": "head",
+                "num_classes": 0,
+            }
         # Random weights must be the same in every process, and must not move the run's own generator.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             try:
                 return timm.create_model(name, self.weights == "pretrained", **options)
             except Exception as error:
+                access = (
+                    f"Its weights are gated: ask for access at https://huggingface.co/{self._preset['hub']}, "
+                    "then log in with `hf auth login`. "
+                    if self._preset
+                    else ""
+                )
                 raise UserError(
-                    f"The encoder {name} could not be loaded: {error}\n"
+                    f"The encoder {self.name} could not be loaded: {str(error).splitlines()[0]}\n{access}"
                     "Without a network, download its weights elsewhere and name the file under `weights`."
                 ) from error
 

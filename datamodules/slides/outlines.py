@@ -1,5 +1,6 @@
 """Turns drawn outlines into patch labels."""
 
+import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -27,15 +28,20 @@ class Outlines:
     path: Path
     complete: bool = True
     """False if lesions were left unmarked, so that patches outside the outlines are not known to be negative."""
+    member: str | None = None
+    """The file's name, if `path` is a zip archive."""
 
     def shapes(self) -> list[tuple[str, shapely.Geometry]]:
         """Each outline with the name of its group."""
         if self.path.stat().st_size > MAX_OUTLINE_BYTES:
             raise UserError(f"{self.path} is over the limit of {MAX_OUTLINE_BYTES // 10**6} MB for outlines.")
         try:
-            return _asap_shapes(self.path.read_bytes())
+            return _asap_shapes((zipfile.Path(self.path, self.member) if self.member else self.path).read_bytes())
         except (ElementTree.ParseError, ValueError, KeyError) as error:
-            raise UserError(f"{self.path} cannot be read as outlines: {error}") from error
+            raise UserError(f"{self.path / (self.member or '')} cannot be read as outlines: {error}") from error
+
+    def check(self, task: Task, labels: Sequence[str]) -> None:
+        self.regions(task, labels)
 
     def regions(self, task: Task, labels: Sequence[str]) -> dict[int, shapely.Geometry]:
         """The area of each class that a patch can show. A group not named after a class shows the slide's label."""

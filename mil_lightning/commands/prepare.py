@@ -8,7 +8,7 @@ from datamodules.files import write_csv
 from mil_lightning.experiment import Names, load_experiments
 from mil_lightning.process import command
 from mil_lightning.report.previews import write_previews
-from mil_lightning.study import Study, describe_skipped
+from mil_lightning.study import NO_TISSUE, Study, describe_skipped
 
 
 @command()
@@ -24,7 +24,9 @@ def prepare(experiment: Names, overrides: Mapping[str, Any] | None = None, argum
         rows = [(s.slide_id, s.mpp, study.data.size(s), *study.data.files(s)) for s in slides]
         header = ("slide_id", "mpp", "patches", "coords", *(f"features_{n}" for n in range(1, len(rows[0]) - 3)))
         write_csv(output / "slides.csv", header, rows)
-        write_previews(study.data, study.identified, output)
+        write_previews(
+            study.data, slides + [s for s in study.identified if study.skipped.get(s.slide_id) == NO_TISSUE], output
+        )
         print(*(f"Note: {note}\n" for note in study.notes), sep="", end="")
         print(f"{len(slides):,} slides with {sum(map(study.data.size, slides)):,} patches are ready.")
         if study.skipped:

@@ -1,10 +1,13 @@
 """`lightning run`."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
-from datamodules.files import digest, file_digest, read_json, write_json
+from datamodules.features.catalog import fingerprint
+from datamodules.files import digest, read_json, write_json
 from datamodules.splits import Fold
 from mil_lightning.evaluation.held_out import HeldOut, held_out_cases
 from mil_lightning.experiment import Experiment, Names, load_experiments
@@ -32,8 +35,14 @@ def run(
     Returns:
         The results, or a list of them for several experiments or seeds.
     """
-    runs = [seeded for each in load_experiments(experiment, overrides, arguments) for seeded in each.per_seed()]
-    results = [_run(each) for each in runs]
+    experiments = load_experiments(experiment, overrides, arguments)
+    results = [_run(seeded) for each in experiments for seeded in each.per_seed()]
+    tested = [each for each in experiments if not each.pretrains]
+    if len(results) > 1 and tested:
+        from mil_lightning.commands.compare import compare
+
+        folders = [each.output.absolute() for each in tested]
+        compare(folders, Path(os.path.commonpath(folders)) / "comparison")
     return results[0] if len(results) == 1 else results
 
 
@@ -50,7 +59,7 @@ def _train_and_test(experiment: Experiment) -> None:
     print(study.describe(folds), flush=True)
     with folder.locked():
         folder.claim(experiment, study.task, study.inputs())
-        outlines = {slide.slide_id: file_digest(slide.outlines.path) for slide in study.slides if slide.outlines}
+        outlines = {slide.slide_id: fingerprint(slide.outlines.path) for slide in study.slides if slide.outlines}
         scored = digest([study.inputs(), outlines, asdict(experiment.make("evaluation"))])
         complete = folder.report.exists() and all(folder.is_finished(fold.name) for fold in folds)
         if not (complete and folder.metrics.exists() and read_json(folder.metrics)["scored"] == scored):

@@ -11,8 +11,9 @@ from datamodules.splits import Fold
 from datamodules.task import natural_order
 from mil_lightning.evaluation.auroc import auroc, number
 from mil_lightning.evaluation.cases import Cases
+from mil_lightning.evaluation.froc import froc, match, peaks
 from mil_lightning.evaluation.metrics import Evaluation, score
-from mil_lightning.evaluation.patches import LabelledPatches, score_patches
+from mil_lightning.evaluation.patches import LabelledPatches, comparable, score_patches
 from mil_lightning.run_folder import FoldResult, RunFolder
 
 _AVERAGED = ("auroc", "prauc", "sensitivity", "specificity", "balanced_accuracy")
@@ -81,6 +82,7 @@ class HeldOut:
             metrics
             | overall
             | {
+                "froc": self._froc(slides, evaluation.froc_mpp) if outlined and task.kind == "binary" else None,
                 "folds": folds,
                 "across_folds": _spread(folds),
                 "centers": centers if len(centers) > 1 else {},
@@ -92,6 +94,17 @@ class HeldOut:
     def _thresholds(self, cases: Cases) -> dict[str, float]:
         scored = [] if self.task.kind == "multiclass" else self.task.scored
         return {self.task.classes[index]: float(cases.thresholds[0, index]) for index in scored}
+
+    def _froc(self, slides: list[Slide], assumed_mpp: float | None) -> dict[str, Any] | None:
+        """Over the negative slides, and the positive ones whose outlines are complete."""
+        detections = []
+        for slide in slides:
+            known = slide.outlines.complete if slide.outlines else self.task.positive not in slide.labels
+            if known and (grid := self.data.grid(slide)) and (mpp := assumed_mpp or grid.mpp):
+                tumour = slide.outlines.regions(self.task, slide.labels)[1] if slide.outlines else None
+                patches = self.folder.patches(slide.slide_id)
+                detections.append(match(*peaks(comparable(patches.scores, patches.kind)[:, 1], grid), tumour, mpp))
+        return froc(detections)
 
     def _labelled_patches(self, slide: Slide) -> LabelledPatches | None:
         if (truth := self.data.patch_labels(slide, self.task)) is None:

@@ -21,10 +21,12 @@ class Evaluation:
     Args:
         patient_pooling: How a patient's probability follows from those of the slides.
         resamples: Bootstrap resamples of the patients behind each 95% interval.
+        froc_mpp: The slides' mpp as the FROC assumes it. CAMELYON16's own script takes 0.243 for all.
     """
 
     patient_pooling: Literal["mean", "max"] = "mean"
     resamples: int = 2000
+    froc_mpp: float | None = None
 
 
 def class_aurocs(cases: Cases, task: Task, weights: np.ndarray | None = None) -> np.ndarray:

@@ -11,6 +11,11 @@ from mil_lightning.evaluation.auroc import auroc_of_counts, interval, number, re
 _BINS = 512
 
 
+def comparable(scores: np.ndarray, kind: str) -> np.ndarray:
+    """Attention shrinks with the bag's size. As a multiple of an even share, it can be pooled over slides."""
+    return scores * np.float32(len(scores)) if kind == "attention" else scores
+
+
 @dataclass
 class LabelledPatches:
     """One slide's scores, for each finding as (those of true patches, those of other patches)."""
@@ -20,8 +25,7 @@ class LabelledPatches:
 
     @classmethod
     def of(cls, patient: str, scores: np.ndarray, kind: str, truth: np.ndarray, task: Task) -> "LabelledPatches":
-        # Attention shrinks with the bag's size. Relative to even attention, slides are comparable.
-        scores = scores * np.float32(len(scores)) if kind == "attention" else scores
+        scores = comparable(scores, kind)
         return cls(patient, [(scores[truth[:, c] == 1, c], scores[truth[:, c] == 0, c]) for c in task.findings])
 
 

@@ -78,6 +78,17 @@ class Charts:
                     values = np.array([epoch[key] for epoch in history], float)
                     axes.plot([epoch["epoch"] for epoch in history], values, marker=".", label=f"Fold {name}")
 
+    def intervals(self, rows: list[tuple[Any, ...]]) -> None:
+        """Each row is a name, a value and its two bounds."""
+        names, *numbers = zip(*rows, strict=True)
+        values, lows, highs = np.array(numbers, float)
+        with self.chart("Slide AUROC with its 95% interval", (6, 1 + 0.28 * len(rows)), xlabel="AUROC") as axes:
+            axes.hlines(range(len(rows)), lows, highs)
+            axes.scatter(values, range(len(rows)))
+            axes.set_yticks(range(len(rows)), names)
+            axes.set_ylim(len(rows) - 0.5, -0.5)
+            axes.grid(axis="x", linewidth=0.4)
+
 
 def _diagonal(axes: Axes) -> None:
     axes.plot([0, 1], [0, 1], color="#999999", linestyle=":", linewidth=0.8)

@@ -55,7 +55,7 @@ def slide_view(slide: Slide, patches: PatchScores, data: BagData, task: Task) ->
         "mpp": grid.mpp,
         "extent": grid.extent,
         "kind": patches.kind,
-        "thumbnail": thumbnail and data_url(thumbnail.read_bytes(), "image/jpeg"),
+        "thumbnail": thumbnail and data_url(thumbnail, "image/jpeg"),
         "outline": _outline(slide, task, grid),
         "layers": [
             _layer(name, values, patches.kind, slide, grid, data) for name, values in (layers | patches.maps).items()

@@ -12,6 +12,6 @@ from datamodules.slides.pictures import jpeg, tissue_preview
 
 def write_previews(data: BagData, slides: Sequence[Slide], folder: Path) -> None:
     for slide in slides:
-        if (thumbnail := data.thumbnail(slide)) and thumbnail.exists() and (grid := data.grid(slide)):
-            preview = tissue_preview(imagecodecs.jpeg8_decode(thumbnail.read_bytes()), grid)
+        if (grid := data.grid(slide)) and (thumbnail := data.thumbnail(slide)):
+            preview = tissue_preview(imagecodecs.jpeg8_decode(thumbnail), grid)
             write_bytes(folder / "tissue" / f"{slide.slide_id}.jpg", jpeg(preview))

@@ -12,7 +12,7 @@ from datamodules.slides.outlines import Outlines
 from datamodules.slides.tiling import Grid
 from datamodules.synthetic.painting import write_pyramid
 from mil_lightning import check, prepare, run
-from mil_lightning.experiment import Experiment, shipped
+from mil_lightning.experiment import load_experiments, shipped
 from mil_lightning.report.heatmaps import COLOUR_SCALE, heat_image
 from tests.helpers import BINARY, canvas, command, experiment_file, read_rows, write_rows
 
@@ -142,8 +142,10 @@ def test_a_hot_patch_is_drawn_where_it_lies(coords):
 
 @pytest.mark.parametrize("name", shipped())
 def test_shipped_experiments_parse(name):
-    experiment = Experiment.load(name)
-    assert experiment.make("model").make_aggregator(32, BINARY).classes == 2
+    for experiment in load_experiments(name, {}, ()):
+        model, settings = experiment.make("model"), experiment.settings
+        assert experiment.pretrains or model.make_aggregator(2048, BINARY).classes == 2
+        assert settings.data.init_args.tiling and settings.data.init_args.encoders
     assert len(shipped()[name].read_text().splitlines()) <= 40
 
 

@@ -7,7 +7,7 @@ from tests.helpers import BINARY, TASKS, random_bag
 from vino_lightning import VinoNetwork
 from vino_lightning.clips import Clips
 
-PAPER = {"pooling": "tokens", "views": 1, "blend": 0.0, "dropout": 0.0, "feature_dropout": 0.0}
+PAPER = {"pooling": "tokens", "views": 1, "blend": 0.0, "dropout": 0.0}
 
 
 def network(task=BINARY, seed=0, **options):

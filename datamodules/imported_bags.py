@@ -1,0 +1,114 @@
+"""Bags of features that another tool made."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from datamodules.bag import Bag
+from datamodules.bag_data import BagData, Skipped
+from datamodules.cohorts.cohort import Slide
+from datamodules.cohorts.folders import FileIndex, as_folders
+from datamodules.errors import UnusableSlide, UserError, listing
+from datamodules.features.catalog import fingerprint
+from datamodules.features.foreign import FEATURE_SUFFIXES, feature_shape, read_features, read_places, spacing
+from datamodules.slides.formats import open_slide
+from datamodules.slides.patches import read_thumbnail
+from datamodules.slides.pictures import jpeg
+from datamodules.slides.reader import plausible_mpp
+from datamodules.slides.tiling import Grid
+
+_NO_BAGS = ("patches", "slide_features_*")
+_THUMBNAIL_SIDE = 1024
+
+
+class ImportedBags(BagData):
+    """Trains on the output of CLAM, TRIDENT, STAMP or DSMIL. Slides, if at hand, only improve the heatmaps.
+
+    Args:
+        features: The folder or folders with a file per slide, at any depth.
+    """
+
+    def __init__(self, features: str | list[str], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.folders = as_folders(features, Path())
+        self._files: dict[str, Path] = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._slide_sizes: dict[str, tuple[int, int]] = {}
+
+    def describe(self) -> str:
+        return f"Imported features from {listing(self.folders)}"
+
+    def identify(self, slides: Sequence[Slide]) -> tuple[list[Slide], Skipped]:
+        # CLAM writes each slide twice, and only the .h5 file has coordinates.
+        indices = [FileIndex(self.folders, [suffix], _NO_BAGS, FEATURE_SUFFIXES) for suffix in FEATURE_SUFFIXES]
+        known, skipped = [], {}
+        for slide in slides:
+            try:
+                if (file := next(filter(None, (index.find(slide.slide_id) for index in indices)), None)) is None:
+                    raise UnusableSlide(f"no feature file of this name under {listing(self.folders)}")
+                self._files[slide.slide_id], self._shapes[slide.slide_id] = file, feature_shape(file)
+                known.append(self._with_header(replace(slide, fingerprint=fingerprint(file))))
+                if self.size(slide):
+                    self.grid(known[-1])
+            except UnusableSlide as fault:
+                skipped[slide.slide_id] = str(fault)
+        widths = {name: shape[1] for name, shape in self._shapes.items() if shape[0]}
+        if len(counts := Counter(widths.values())) > 1:
+            usual = counts.most_common(1)[0][0]
+            odd = listing(f"{self._files[name]} ({width})" for name, width in widths.items() if width != usual)
+            raise UserError(f"Most feature files are {usual} wide, but not: {odd}. They are from another encoder.")
+        # An empty file says nothing about its slide, and all of them are alike.
+        return [
+            slide if self.size(slide) else replace(slide, fingerprint="")
+            for slide in known
+            if slide.slide_id not in skipped
+        ], skipped
+
+    def _with_header(self, slide: Slide) -> Slide:
+        if slide.path is None:
+            return replace(slide, mpp=slide.mpp or slide.fallback_mpp)
+        with open_slide(slide.path) as reader:
+            self._slide_sizes[slide.slide_id] = reader.size
+            mpp = slide.mpp or plausible_mpp(reader.stated_mpp) or slide.fallback_mpp
+            return replace(slide, mpp=mpp, scanner=reader.scanner)
+
+    def count_patches(self, slide: Slide) -> int:
+        return self._shapes[slide.slide_id][0]
+
+    def files(self, slide: Slide) -> list[Path]:
+        return [self._files[slide.slide_id]] * 2
+
+    def grid(self, slide: Slide) -> Grid | None:
+        if (places := read_places(self._files[slide.slide_id])) is None:
+            return None
+        mpp = slide.mpp
+        if places.in_microns and mpp is None:
+            if slide.outlines or slide.path:
+                raise UserError(
+                    f"{self._files[slide.slide_id]} is in microns, so placing it on {slide.slide_id} needs that slide's "
+                    "mpp. Give it in an `mpp` column of the label sheet, or with --cohort.mpp."
+                )
+            mpp = 1.0  # with nothing to line up with, a pixel may as well be a micron
+        scale = 1 / mpp if places.in_microns and mpp else 1
+        coords, extent = np.rint(places.coords * scale).astype(np.int64), round(places.extent * scale)
+        stride = round(min(spacing(places.coords) or places.extent, places.extent) * scale)
+        size = self._slide_sizes.get(slide.slide_id) or places.slide_size or tuple((coords.max(0) + extent).tolist())
+        return Grid(coords, extent, stride, size, mpp)
+
+    def read(self, slide: Slide) -> Bag:
+        features, grid = read_features(self._files[slide.slide_id]), self.grid(slide)
+        if not features.isfinite().all():
+            raise UserError(f"{self._files[slide.slide_id]} holds a feature that is not finite.")
+        places: Any = (torch.from_numpy(grid.coords), grid.stride) if grid else ()
+        return Bag(features, *places, slides={slide.slide_id: len(features)})
+
+    def thumbnail(self, slide: Slide) -> bytes | None:
+        if slide.path is None:
+            return None
+        with open_slide(slide.path) as reader:
+            return jpeg(read_thumbnail(reader, max(1, max(reader.size) / _THUMBNAIL_SIDE))[0])

@@ -1,0 +1,9 @@
+model:
+  class_path: mil_lightning.Mil
+  init_args:
+    aggregator:
+      class_path: mil_lightning.baselines.Dtfd
+    optimizer:
+      class_path: torch.optim.Adam
+      init_args: {lr: 1.0e-4, weight_decay: 1.0e-4}
+trainer: {gradient_clip_val: 5}

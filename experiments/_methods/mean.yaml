@@ -1,0 +1,6 @@
+model:
+  class_path: mil_lightning.Mil
+  init_args:
+    aggregator:
+      class_path: mil_lightning.baselines.Pooling
+      init_args: {statistic: mean}

@@ -1,0 +1,9 @@
+model:
+  class_path: mil_lightning.Mil
+  init_args:
+    aggregator:
+      class_path: mil_lightning.baselines.Rtfm
+    optimizer:
+      class_path: torch.optim.Adam
+      init_args: {lr: 1.0e-3, weight_decay: 5.0e-3}
+    sampling: {classes: alternating, bags_per_step: 8}

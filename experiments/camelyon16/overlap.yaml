@@ -1,0 +1,2 @@
+__include__: vino_feature_paper.yaml
+data.tiling.overlap: 0.1

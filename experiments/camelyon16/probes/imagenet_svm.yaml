@@ -1,0 +1,2 @@
+__include__: imagenet_linear.yaml
+model.classifier: svm

@@ -1,0 +1,2 @@
+__include__: simclr_linear.yaml
+model.classifier: svm

@@ -1,0 +1,2 @@
+__include__: supervised_linear.yaml
+model.classifier: svm

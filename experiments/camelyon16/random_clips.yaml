@@ -1,0 +1,2 @@
+__include__: vino_e2e_paper.yaml
+model.aggregator.clips: random

@@ -1,0 +1,1 @@
+__include__: [_cohort.yaml, ../_methods/rtfm.yaml, ../_methods/end_to_end.yaml]

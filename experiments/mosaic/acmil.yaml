@@ -1,0 +1,1 @@
+__include__: [_cohort.yaml, ../_methods/acmil.yaml]

@@ -1,0 +1,2 @@
+__include__: vino_feature.yaml
+cohort.target: isup

@@ -1,0 +1,5 @@
+# The clot paper's comparison of methods.
+experiments:
+  - guided_paper
+  - unguided_paper
+  - winner

@@ -1,0 +1,2 @@
+__include__: [_cohort.yaml, ../_methods/vino_paper.yaml]
+model.aggregator.clips: random

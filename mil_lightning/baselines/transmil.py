@@ -1,0 +1,104 @@
+"""TransMIL (Shao et al., NeurIPS 2021), on Nyström attention (Xiong et al., AAAI 2021)."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from datamodules import Bag, Task
+from mil_lightning.aggregator import Aggregator, Output
+from mil_lightning.layers import Dropout, dense_layers
+
+_HEADS, _VALUE_KERNEL = 8, 33
+
+
+def pseudo_inverse(matrix: Tensor, iterations: int = 6) -> Tensor:
+    size = matrix.abs().sum(-1).max() * matrix.abs().sum(-2).max()
+    inverse, eye = matrix.mT / size, torch.eye(matrix.shape[-1], device=matrix.device)
+    for _ in range(iterations):
+        product = matrix @ inverse
+        inverse = inverse @ (13 * eye - product @ (15 * eye - product @ (7 * eye - product))) / 4
+    return inverse
+
+
+class NystromBlock(nn.Module):
+    """x + attention(LayerNorm(x)). Landmarks are the means of runs of tokens, after zeros are put in front."""
+
+    def __init__(self, width: int, landmarks: int, dropout: float) -> None:
+        super().__init__()
+        self.landmarks = landmarks
+        self.norm = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.value_conv = nn.Conv1d(_HEADS, _HEADS, _VALUE_KERNEL, groups=_HEADS, bias=False)
+        self.out = nn.Sequential(nn.Linear(width, width), Dropout(dropout))
+
+    def forward(self, tokens: Tensor, only_first: bool = False) -> tuple[Tensor, Tensor]:
+        """The new tokens, and the first token's attention over all of them."""
+        padding = -len(tokens) % self.landmarks
+        parts = F.pad(self.qkv(self.norm(tokens)), (0, 0, padding, 0)).unflatten(1, (3, _HEADS, -1))
+        queries, keys, values = (part.transpose(0, 1)[None] for part in parts.unbind(1))
+        query_marks, key_marks = (part.unflatten(2, (self.landmarks, -1)).mean(3) for part in (queries, keys))
+        scale = queries.shape[-1] ** -0.5
+        inverse = pseudo_inverse((query_marks @ key_marks.mT * scale).softmax(-1))
+        summary = inverse @ F.scaled_dot_product_attention(query_marks, keys, values)
+        rows = slice(padding, padding + 1 if only_first else None)
+        mixed = F.scaled_dot_product_attention(queries[:, :, rows], key_marks, summary)[0].transpose(0, 1).flatten(1)
+        local = self._convolve(parts[:, 2].flatten(1)[: padding + _VALUE_KERNEL if only_first else None])
+        with torch.no_grad():
+            row = tokens.new_ones(len(tokens))
+            if only_first and not self.training:
+                first = (queries[:, :, rows] @ key_marks.mT * scale).softmax(-1) @ inverse
+                row = (first @ (query_marks @ keys.mT * scale).softmax(-1)).mean((0, 1, 2))[padding:]
+        return tokens[: len(mixed)] + self.out(mixed + local[rows]), row
+
+    def _convolve(self, values: Tensor) -> Tensor:
+        """Each head's kernel along the tokens, as a depthwise convolution in channels-last order."""
+        kernels = self.value_conv.weight.repeat_interleave(values.shape[1] // _HEADS, 0)[:, :, None]
+        image = values[None, None].permute(0, 3, 1, 2)
+        return F.conv2d(image, kernels, padding=(0, _VALUE_KERNEL // 2), groups=len(kernels))[0, :, 0].T
+
+
+class TransMil(Aggregator):
+    """Two attention blocks around a convolutional position encoding, which lays the patches out in file order.
+
+    The patch score is the class token's attention in the second block, averaged over heads.
+
+    Args:
+        width: The tokens' width.
+        landmarks: The rank of the attention. Keep it well under the number of patches.
+        dropout: On each block's output.
+    """
+
+    score_kind = "attention"
+
+    def __init__(
+        self, in_features: int, task: Task, width: int = 512, landmarks: int = 256, dropout: float = 0.1
+    ) -> None:
+        super().__init__(in_features, task)
+        self.embed = dense_layers(in_features, [width], 0)
+        self.token = nn.Parameter(torch.randn(1, width))
+        self.first, self.second = (NystromBlock(width, landmarks, dropout) for _ in range(2))
+        self.positions = nn.ModuleList(nn.Conv2d(width, width, size, groups=width) for size in (7, 5, 3))
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, self.classes)
+
+    def forward(self, bag: Bag) -> Output:
+        count = len(bag.features)
+        side = math.isqrt(count - 1) + 1
+        source = torch.arange(side**2, device=bag.features.device) % count
+        tokens, _ = self.first(torch.cat([self.token, self.embed(bag.features).index_select(0, source)]))
+        # Only the class token is read after the second block, so only it is computed there.
+        token, row = self.second(torch.cat([tokens[:1], self._place(tokens[1:], side)]), only_first=True)
+        pooled = self.norm(token[0])
+        # The approximation can dip below zero.
+        attention = row[1 : count + 1].float().clamp(min=1e-12)
+        return Output(self.head(pooled), (attention / attention.sum())[:, None], internals={"pooled": pooled})
+
+    def _place(self, patches: Tensor, side: int) -> Tensor:
+        """The identity plus three convolutions, whose kernels add up to one."""
+        layers: list = list(self.positions)
+        kernel = sum(F.pad(layer.weight, [margin] * 4) for margin, layer in enumerate(layers))
+        image = patches.view(1, side, side, -1).permute(0, 3, 1, 2)
+        placed = F.conv2d(image, kernel, sum(layer.bias for layer in layers), padding=3, groups=patches.shape[1])
+        return patches + placed.permute(0, 2, 3, 1).reshape(patches.shape)
