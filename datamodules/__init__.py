@@ -5,6 +5,7 @@ from datamodules.bag_data import BagData
 from datamodules.cohorts.camelyon16 import Camelyon16
 from datamodules.cohorts.cohort import Cohort, Slide, Union
 from datamodules.cohorts.panda import Panda
+from datamodules.cohorts.slide_files import SlideFiles
 from datamodules.cohorts.strip_ai import StripAi
 from datamodules.cohorts.table import Table
 from datamodules.cohorts.tcga import TcgaNsclc
@@ -35,6 +36,7 @@ __all__ = [
     "PatchViews",
     "PublishedEncoder",
     "Slide",
+    "SlideFiles",
     "Split",
     "StripAi",
     "SyntheticClots",

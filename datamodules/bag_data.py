@@ -15,6 +15,7 @@ from torch import Tensor
 from datamodules.bag import Bag, join
 from datamodules.cohorts.cohort import Slide
 from datamodules.errors import UserError, listing
+from datamodules.features.exported import record_of
 from datamodules.sampling import Sampling, share_out
 from datamodules.slides.formats import open_slide
 from datamodules.slides.patches import read_patches
@@ -101,6 +102,14 @@ class BagData(LightningDataModule, ABC):
     def remarks(self, slides: Sequence[Slide]) -> list[str]:
         """What a user should know about how these slides are read."""
         return []
+
+    def encoder_files(self) -> dict[int, Path]:
+        """Copies of the encoders, by their place in the list."""
+        return {}
+
+    def record_of(self, slides: Sequence[Slide]) -> dict[str, list[str]]:
+        """What a model that learned from these slides has seen."""
+        return record_of(slides, [])
 
     def check_untouched(self, slides: Sequence[Slide]) -> None:
         """Refuses test slides that an encoder has learned from."""

@@ -16,7 +16,8 @@ from datamodules.bag_data import BagData, Skipped
 from datamodules.cohorts.cohort import Slide
 from datamodules.errors import UserError, listing
 from datamodules.features.catalog import Catalog
-from datamodules.features.exported import seen_by
+from datamodules.features.encoders import TimmEncoder
+from datamodules.features.exported import record_of, seen_by
 from datamodules.features.extraction import Extraction, default_batch_size, is_stored
 from datamodules.features.function import Context, PatchFunction, Sample
 from datamodules.features.named import as_encoder
@@ -115,10 +116,17 @@ class FeatureBags(BagData):
     def feature_settings(self) -> list[dict[str, Any]]:
         return [function.settings("") for function in self.functions]
 
+    def encoder_files(self) -> dict[int, Path]:
+        listed = enumerate(self.encoders)
+        return {number: self.store.encoder_copy(each) for number, each in listed if isinstance(each, TimmEncoder)}
+
+    def record_of(self, slides: Sequence[Slide]) -> dict[str, list[str]]:
+        return record_of(slides, self.encoders)
+
     def check_untouched(self, slides: Sequence[Slide]) -> None:
         for encoder in self.encoders:
             if seen := seen_by(encoder):
-                files, patients = set(seen["fingerprints"]), {name.casefold() for name in seen["patients"]}
+                files, patients = set(seen["fingerprints"]), set(seen["patients"])
                 if leaked := [
                     s.slide_id for s in slides if s.fingerprint in files or s.patient_id.casefold() in patients
                 ]:

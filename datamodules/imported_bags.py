@@ -15,14 +15,13 @@ from datamodules.cohorts.cohort import Slide
 from datamodules.cohorts.folders import FileIndex, as_folders
 from datamodules.errors import UnusableSlide, UserError, listing
 from datamodules.features.catalog import fingerprint
-from datamodules.features.foreign import FEATURE_SUFFIXES, feature_shape, read_features, read_places, spacing
+from datamodules.features.foreign import FEATURE_SUFFIXES, NO_BAGS, feature_shape, read_features, read_places, spacing
 from datamodules.slides.formats import open_slide
 from datamodules.slides.patches import read_thumbnail
 from datamodules.slides.pictures import jpeg
 from datamodules.slides.reader import plausible_mpp
 from datamodules.slides.tiling import Grid
 
-_NO_BAGS = ("patches", "slide_features_*")
 _THUMBNAIL_SIDE = 1024
 
 
@@ -45,7 +44,7 @@ class ImportedBags(BagData):
 
     def identify(self, slides: Sequence[Slide]) -> tuple[list[Slide], Skipped]:
         # CLAM writes each slide twice, and only the .h5 file has coordinates.
-        indices = [FileIndex(self.folders, [suffix], _NO_BAGS, FEATURE_SUFFIXES) for suffix in FEATURE_SUFFIXES]
+        indices = [FileIndex(self.folders, [suffix], NO_BAGS, FEATURE_SUFFIXES) for suffix in FEATURE_SUFFIXES]
         known, skipped = [], {}
         for slide in slides:
             try:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -51,6 +51,10 @@ class Task:
         else:
             raise UserError(f"cohort.positive is {positive!r}, but the classes are: {listing(names)}.")
         return cls("binary", tuple(names), names[0])
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> "Task":
+        return cls(saved["kind"], tuple(saved["classes"]), saved["negative"])
 
     @property
     def positive(self) -> str | None:

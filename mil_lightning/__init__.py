@@ -12,6 +12,7 @@ _HOMES = {
     "Results": "mil_lightning.results",
     "run": "mil_lightning.commands.run",
     "compare": "mil_lightning.commands.compare",
+    "predict": "mil_lightning.commands.predict",
     "check": "mil_lightning.commands.check",
     "prepare": "mil_lightning.commands.prepare",
 }

@@ -14,6 +14,7 @@ _OVERRIDES = (
     "Any key of the file can follow as --KEY VALUE: --cohort.root DIR, --output DIR, --trainer.devices 2. "
     "--print_config lists all keys with their values."
 )
+_PREDICT_OVERRIDES = "Settings can follow: --cohort.mpp 0.25, --qupath true, --trainer.devices 2."
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -22,6 +23,13 @@ def _parser() -> argparse.ArgumentParser:
     for name, purpose in _EXPERIMENT_COMMANDS.items():
         command = commands.add_parser(name, help=purpose, description=purpose, epilog=_OVERRIDES, allow_abbrev=False)
         command.add_argument("experiment", nargs="+", help="a YAML file, or a shipped experiment such as demo")
+    purpose = "apply a finished run to new slides"
+    predict = commands.add_parser(
+        "predict", help=purpose, description=purpose, epilog=_PREDICT_OVERRIDES, allow_abbrev=False
+    )
+    predict.add_argument("run", help="the run folder")
+    predict.add_argument("slides", nargs="+", help="slide files, folders of them, or a label sheet")
+    predict.add_argument("--output", required=True, help="the folder for predictions, heatmaps and the report")
     purpose = "one table and page over several runs"
     compare = commands.add_parser("compare", help=purpose, description=purpose, allow_abbrev=False)
     compare.add_argument("runs", nargs="+", help="run folders, or folders that hold them")
@@ -35,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     given, overrides = parser.parse_known_args(arguments)
     options = vars(given)
     name = options.pop("command")
-    if name in _EXPERIMENT_COMMANDS:
+    if name != "compare":
         options["arguments"] = overrides
     elif overrides:
         parser.error(f"unrecognized arguments: {' '.join(overrides)}")

@@ -20,6 +20,7 @@ from datamodules.errors import listing
 from mil_lightning.evaluation.metrics import Evaluation
 from mil_lightning.module import Mil
 from mil_lightning.pretrainer import Pretrainer
+from mil_lightning.tracking import Tracker, Wandb
 
 Names = str | Path | Sequence[str | Path]
 SHIPPED = Path(__file__).resolve().parent.parent / "experiments"
@@ -33,7 +34,7 @@ _TRAINER_DEFAULTS = {
     "use_distributed_sampler": False,
 }
 # These change where and how fast a run works, not what it learns. The cohort is compared by content instead.
-_INCIDENTAL = {"output", "cohort", "versions", "evaluation", "wandb", "store", "workers", "cache_gb"}
+_INCIDENTAL = {"output", "cohort", "versions", "evaluation", "wandb", "qupath", "store", "workers", "cache_gb"}
 _INCIDENTAL |= {"accelerator", "enable_progress_bar", "logger", "log_every_n_steps", "profiler", "pixel_cache_gb"}
 
 
@@ -49,6 +50,8 @@ def parser() -> ArgumentParser:
     parser.add_subclass_arguments(BagData, "data", required=True)
     parser.add_subclass_arguments((Mil, Pretrainer), "model", required=True)
     parser.add_argument("--evaluation", type=Evaluation, default=Evaluation())
+    parser.add_argument("--qupath", type=bool, default=False, help="Also writes the heatmaps as GeoJSON.")
+    parser.add_argument("--wandb", type=Wandb, default=Wandb())
     parser.add_class_arguments(Trainer, "trainer", instantiate=False)
     parser.set_defaults({f"trainer.{name}": value for name, value in _TRAINER_DEFAULTS.items()})
     parser.add_argument("--versions", type=dict[str, str | int] | None, help="Written into a run's config.yaml.")
@@ -76,15 +79,16 @@ def shipped() -> dict[str, Path]:
     return {path.relative_to(SHIPPED).with_suffix("").as_posix(): path for path in paths}
 
 
+def as_arguments(overrides: Mapping[str, Any] | None) -> list[str]:
+    return [
+        f"--{key}={value if isinstance(value, str | Path) else json.dumps(value, default=str)}"
+        for key, value in (overrides or {}).items()
+    ]
+
+
 def load_experiments(names: Names, overrides: Mapping[str, Any] | None, arguments: Sequence[str]) -> list["Experiment"]:
     """Several experiments that are given one output each get a folder in it."""
-    arguments = [
-        *arguments,
-        *(
-            f"--{key}={value if isinstance(value, str | Path) else json.dumps(value, default=str)}"
-            for key, value in (overrides or {}).items()
-        ),
-    ]
+    arguments = [*arguments, *as_arguments(overrides)]
     names = [names] if isinstance(names, str | Path) else names
     paths = dict.fromkeys(path.resolve() for name in names for path in _members(locate(name)))
     experiments = [Experiment.load(path, arguments) for path in paths]
@@ -116,16 +120,29 @@ class Experiment:
     @classmethod
     def load(cls, name: str | Path, arguments: Sequence[str] = ()) -> "Experiment":
         path = locate(name).absolute()
-        # Naming another class would otherwise reset the file's tiling and encoders without a word.
-        arguments = [re.sub(r"^--data(\.class_path)?(?==|$)", "--data:keep", argument) for argument in arguments]
-        try:
-            settings = parser().parse_args([f"--config={path}", *arguments])
-        except ArgumentError as error:
-            raise UserError(f"{name}: {error}") from error
-        settings.pop("config")
+        settings = cls.parse(str(name), str(path), arguments).settings
         title = path.relative_to(SHIPPED).with_suffix("").as_posix() if path.is_relative_to(SHIPPED) else path.stem
         settings.output = settings.output or f"runs/{title}"
         return cls(title, settings)
+
+    @classmethod
+    def parse(cls, name: str, config: str, arguments: Sequence[str]) -> "Experiment":
+        """`config` is a file's path, or its text."""
+        # Naming another class would otherwise reset the file's tiling and encoders without a word.
+        arguments = [re.sub(r"^--data(\.class_path)?(?==|$)", "--data:keep", argument) for argument in arguments]
+        try:
+            settings = parser().parse_args([f"--config={config}", *arguments])
+        except ArgumentError as error:
+            raise UserError(f"{name}: {error}") from error
+        settings.pop("config")
+        return cls(name, settings)
+
+    def tracker(self, home: Path, part: str) -> Tracker:
+        """The cohort's section stays local, since its paths may name patients."""
+        wandb = self.make("wandb")
+        shared = ("seed_everything", "split", "data", "model", "trainer")
+        config = {key: value for key, value in self.plain().items() if key in shared} if wandb.project else {}
+        return Tracker(wandb, self.output, home, self.name, f"{self.name}, seed {self.seed}, {part}", config)
 
     @property
     def output(self) -> Path:

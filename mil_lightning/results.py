@@ -38,7 +38,15 @@ class Results:
         import pandas
 
         table = pandas.read_csv(self.folder / "predictions.csv", dtype=str, keep_default_na=False).map(unescape_cell)
-        return table.astype({name: float for name in table if name.startswith("p_") or name == "disagreement"})
+        numeric = [name for name in table if name.startswith("p_") or name == "disagreement"]
+        table[numeric] = table[numeric].replace("", "nan").astype(float)
+        return table.assign(in_training=table.in_training == "True") if "in_training" in table else table
+
+    @property
+    def scored_predictions(self) -> "pandas.DataFrame":
+        """The rows on which the metrics rest."""
+        table = self.predictions[self.predictions.label != ""]
+        return table[~table.in_training] if "in_training" in table else table
 
     def __repr__(self) -> str:
         metrics, lines = self.metrics, []

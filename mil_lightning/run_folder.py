@@ -1,10 +1,12 @@
 """The files of a run."""
 
 import io
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -17,13 +19,14 @@ from filelock import FileLock, Timeout
 
 from datamodules import Slide, Task, UserError
 from datamodules.errors import listing
-from datamodules.files import read_json, remove_partials, require_format, write_bytes, write_csv, write_json
+from datamodules.files import atomic, read_json, remove_partials, require_format, write_bytes, write_csv, write_json
 from datamodules.slides.tiling import Grid
 from datamodules.splits import Fold
 from mil_lightning.experiment import Experiment
 from mil_lightning.module import Mil, Prediction
 
 FORMAT = 1
+_WRITTEN = ("config.yaml", "metrics.json", "report.html", "predictions.csv", "splits.csv", "encoder*.safetensors")
 _PACKAGES = ("mil-lightning", "torch", "lightning", "timm", "tiffslide", "tifffile", "numpy")
 
 
@@ -34,6 +37,8 @@ class FoldResult:
     history: list[dict[str, Any]]
     val: dict[str, list[float]]
     test: dict[str, list[float]]
+    seen: dict[str, list[str]]
+    """The slides, fingerprints and patients that shaped the model."""
 
 
 @dataclass
@@ -57,6 +62,26 @@ class RunFolder:
         # A fold may be named after a center, which is the user's text.
         return self.path / "folds" / quote(name, safe=" ").replace(".", "%2E")
 
+    def frozen_encoder(self, number: int) -> Path:
+        return encoder_file(self.path, number)
+
+    def trained_encoders(self, fold: str) -> list[Path]:
+        return list(takewhile(Path.exists, (encoder_file(self.fold(fold), number) for number in count())))
+
+    def carry(self, encoders: dict[int, Path]) -> None:
+        """As hard links where the file system allows, so that many runs hold large weights once."""
+        for stale in self.path.glob("encoder*.safetensors"):
+            stale.unlink()
+        for number, source in encoders.items():
+            with atomic(self.frozen_encoder(number)) as partial:
+                try:
+                    partial.hardlink_to(source)
+                except OSError:
+                    shutil.copyfile(source, partial)
+
+    def read_config(self) -> dict[str, Any]:
+        return yaml.safe_load(self.config.read_bytes())
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -70,12 +95,13 @@ class RunFolder:
 
     def read_record(self) -> dict[str, Any]:
         if not self.record.exists():
-            raise UserError(f"{self.path} is not a run folder: it has no run.json.")
+            inside = listing(sorted(file.parent for file in self.path.glob("*/run.json")))
+            raise UserError(f"{self.path} is not a run folder." + (f" These are: {inside}." if inside else ""))
         record = read_json(self.record)
         require_format(self.record, record["format"], FORMAT)
         return record
 
-    def claim(self, experiment: Experiment, task: Task | None, inputs: dict[str, str]) -> None:
+    def claim(self, experiment: Experiment, inputs: dict[str, str]) -> None:
         """Records the experiment, unless the folder holds work of another. `inputs` are digests of what it reads."""
         if any(self.path.glob("folds/*/*")):
             known = self.read_record()["inputs"]
@@ -86,18 +112,12 @@ class RunFolder:
                     f"{self.path} holds a different experiment. What differs: {listing(changes, 5)}. "
                     "Name another --output, or delete that folder."
                 )
-        elif not self.record.exists() and (
-            foreign := [
-                p for p in (self.config, self.metrics, self.report, self.path / "predictions.csv") if p.exists()
-            ]
-        ):
+            return
+        if not self.record.exists() and (foreign := [path for name in _WRITTEN for path in self.path.glob(name)]):
             raise UserError(f"A run would overwrite {listing(foreign)}. Name another --output.")
-        write_json(
-            self.record, {"format": FORMAT, "name": experiment.name, "task": task and asdict(task), "inputs": inputs}
-        )
-        if not any(self.path.glob("folds/*/*")):
-            settings = experiment.plain() | {"versions": {name: version(name) for name in _PACKAGES}}
-            write_bytes(self.config, yaml.safe_dump(settings, sort_keys=False).encode())
+        write_json(self.record, {"format": FORMAT, "name": experiment.name, "inputs": inputs})
+        settings = experiment.plain() | {"versions": {name: version(name) for name in _PACKAGES}}
+        write_bytes(self.config, yaml.safe_dump(settings, sort_keys=False).encode())
 
     def save_splits(self, folds: Sequence[Fold]) -> None:
         rows = [

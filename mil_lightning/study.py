@@ -57,14 +57,14 @@ class Study:
 
     def check_outlines(self) -> None:
         for slide in self.slides:
-            if slide.outlines:
+            if slide.outlines and slide.labels:
                 slide.outlines.check(self.task, slide.labels)
 
     def inputs(self) -> dict[str, str]:
         """Digests of what the run learns from."""
         slides = sorted(self.identified, key=lambda slide: slide.slide_id)
         return {
-            "slide files": digest([(s.slide_id, s.fingerprint, s.mpp, s.downsample) for s in slides]),
+            "slide files": digest([(s.slide_id, s.fingerprint, s.geometry) for s in slides]),
             "label sheet": digest([(s.slide_id, s.labels, s.patient_id, s.center, s.split, s.group) for s in slides]),
             "classes": digest(self.cohort.positive and self.cohort.positive.casefold()),
             "encoders": digest(self.features),

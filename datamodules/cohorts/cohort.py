@@ -3,10 +3,13 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from datamodules.cohorts.spelling import one_spelling
 from datamodules.errors import UserError, listing
+from datamodules.files import file_digest
 from datamodules.slides.label_mask import LabelMask
 from datamodules.slides.outlines import Outlines
 from datamodules.task import Task
@@ -31,9 +34,16 @@ class Slide:
     downsample: float = 1.0
     """Level-0 pixels per patch pixel, where the tiling reads native pixels."""
     outlines: Outlines | LabelMask | None = None
+    tissue: Path | None = None
+    """Outlines that replace tissue detection."""
     fingerprint: str = ""
     scanner: str = ""
     pixels: int = 0
+
+    @cached_property
+    def geometry(self) -> list[Any]:
+        """What decides where patches lie, beside the file and the tiling."""
+        return [self.mpp, self.downsample, self.tissue and file_digest(self.tissue)]
 
     @property
     def label(self) -> str:

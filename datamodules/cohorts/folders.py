@@ -25,7 +25,7 @@ def as_folders(given: str | Sequence[str] | None, default: Path) -> tuple[Path, 
 
 
 class FileIndex:
-    """The files with one of the suffixes, at any depth under some folders. Letter case is ignored."""
+    """The files with one of the suffixes, among some paths or at any depth under them. Letter case is ignored."""
 
     def __init__(
         self,
@@ -38,6 +38,8 @@ class FileIndex:
         self.suffixes, self._typed = suffixes, (*suffixes, *also_typed)
         self._files: dict[str, list[Path]] = defaultdict(list)
         seen = set()
+        for file in dict.fromkeys(filter(Path.is_file, folders)):
+            self._add(file)
         for folder in filter(Path.is_dir, folders):
             for parent, children, names in os.walk(folder, followlinks=True, onerror=_raise):
                 if (real := os.path.realpath(parent)) in seen:
@@ -48,8 +50,13 @@ class FileIndex:
                     child for child in children if not any(fnmatch(child, p) for p in (".*", *ignored))
                 )
                 for name in sorted(names):
-                    if name.lower().endswith(tuple(suffixes)) and not name.startswith("."):
-                        self._files[_key(strip_suffix(name, suffixes))].append(Path(parent, name))
+                    self._add(Path(parent, name))
+
+    def _add(self, path: Path) -> None:
+        if path.name.lower().endswith(tuple(self.suffixes)) and not path.name.startswith("."):
+            namesakes = self._files[_key(self.id_of(path))]
+            if path not in namesakes:
+                namesakes.append(path)
 
     def id_of(self, path: Path) -> str:
         return strip_suffix(path.name, self.suffixes)

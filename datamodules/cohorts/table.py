@@ -39,6 +39,8 @@ class Table(Cohort):
         labels: The sheet, if it is elsewhere.
         slides: The folder or folders of slides, if they are elsewhere.
         annotations: The folder or folders of outlines, if they are elsewhere.
+        outline_groups: The class of each outline group whose name does not say it, or `null` to pass it over.
+        tissue: A folder of outlines that replace tissue detection for their slides. Left out: `tissue/` in `root`.
         columns: The sheet's own column names.
         positive: The positive class of a binary task.
         classes: Every class there is. Needed only to confirm names that look like each other's typos.
@@ -48,12 +50,16 @@ class Table(Cohort):
             other cohorts of a union.
     """
 
+    needs_labels = True
+
     def __init__(
         self,
         root: str = ".",
         labels: str | None = None,
         slides: str | list[str] | None = None,
         annotations: str | list[str] | None = None,
+        outline_groups: dict[str, str | None] | None = None,
+        tissue: str | None = None,
         columns: Columns | None = None,
         positive: str | int | None = None,
         classes: list[str | int] | None = None,
@@ -65,7 +71,9 @@ class Table(Cohort):
         self.labels = labels
         self.slide_folders = as_folders(slides, self.root / "slides")
         self.outline_folders = as_folders(annotations, self.root / "annotations")
-        self._named_outline_folders = annotations is not None
+        self.tissue_folders = as_folders(tissue, self.root / "tissue")
+        self._named_folders = (*(self.outline_folders if annotations else ()), *(self.tissue_folders if tissue else ()))
+        self.outline_groups = tuple((group.casefold(), name) for group, name in (outline_groups or {}).items())
         self.columns = columns or Columns()
         self.positive = None if positive is None else str(positive)
         self.classes = None if classes is None else {str(name).casefold() for name in classes}
@@ -75,11 +83,12 @@ class Table(Cohort):
     def read(self) -> Roster:
         path = self._sheet_path()
         renamed = [name for column in fields(Columns) if (name := getattr(self.columns, column.name)) != column.name]
-        sheet = read_sheet(path, list(dict.fromkeys([self.columns.slide_id, self.columns.label, *renamed])))
-        if self._named_outline_folders and (absent := [f for f in self.outline_folders if not f.is_dir()]):
-            raise UserError(f"cohort.annotations names no folder: {listing(absent)}.")
+        required = [self.columns.slide_id, *[self.columns.label] * self.needs_labels, *renamed]
+        sheet = read_sheet(path, list(dict.fromkeys(required)))
+        if absent := [folder for folder in self._named_folders if not folder.is_dir()]:
+            raise UserError(f"There is no folder of outlines at {listing(absent)}.")
         files = FileIndex(self.slide_folders, SLIDE_SUFFIXES)
-        outlines = FileIndex(self.outline_folders, OUTLINE_SUFFIXES)
+        outlines = [FileIndex(folders, OUTLINE_SUFFIXES) for folders in (self.outline_folders, self.tissue_folders)]
         patient_column = self._patient_column(sheet)
         slides: dict[str, Slide] = {}
         listed = unify([self._slide(row, patient_column, files, outlines) for row in sheet.rows])
@@ -89,7 +98,7 @@ class Table(Cohort):
         if not slides:
             raise UserError(f"{path} lists no slides.")
         self._check_classes(path, {name for slide in listed for name in slide.labels})
-        notes = []
+        notes = [] if sheet.has(self.columns.label) else [f"{path} has no label column, so nothing is scored."]
         if patient_column is None:
             used = {column_key(name) for name in vars(self.columns).values()}
             unused = listing(name for name in sheet.columns if column_key(name) not in used)
@@ -116,7 +125,7 @@ class Table(Cohort):
         likely = [name for name in sheet.columns if column_key(name) in _PATIENT_COLUMNS]
         return min(likely, key=lambda name: column_key(name).startswith("case"), default=None)
 
-    def _slide(self, row: Row, patient_column: str | None, files: FileIndex, outlines: FileIndex) -> Slide:
+    def _slide(self, row: Row, patient_column: str | None, files: FileIndex, outlines: list[FileIndex]) -> Slide:
         name = re.split(r"[/\\]", row[self.columns.slide_id])[-1]
         if not name:
             raise UserError(f"{row.place} has no {self.columns.slide_id}.")
@@ -127,7 +136,7 @@ class Table(Cohort):
             raise UserError(f"{row.place} has no {patient_column}. Without it, a patient could be trained and tested.")
         if (split := row[self.columns.split].casefold()) not in _SPLITS:
             raise UserError(f"{row.place}: the split is {row[self.columns.split]!r}, not train, val or test.")
-        outline, mpp = outlines.find(slide_id), row[self.columns.mpp]
+        (outline, tissue), mpp = (index.find(slide_id) for index in outlines), row[self.columns.mpp]
         return Slide(
             slide_id,
             patient_id=(patient_column and row[patient_column]) or slide_id,
@@ -139,7 +148,8 @@ class Table(Cohort):
             mpp=None if mpp.casefold() in _BLANKS else _parse_mpp(mpp, row.place),
             fallback_mpp=self.mpp,
             downsample=self.downsample,
-            outlines=Outlines(outline) if outline else None,
+            outlines=Outlines(outline, groups=self.outline_groups) if outline else None,
+            tissue=tissue,
         )
 
     def _check_classes(self, path: Path, names: set[str]) -> None:

@@ -56,6 +56,8 @@ class TimmEncoder(PatchFunction):
             preset.get("pooling", pooling),
         )
         self._preset = preset
+        self.copy_of: dict[str, Any] | None = None
+        """The settings of the encoder whose weights these are, unchanged."""
 
     @property
     def file(self) -> Path | None:
@@ -75,7 +77,7 @@ class TimmEncoder(PatchFunction):
         }
 
     def settings(self, center: str) -> dict[str, Any]:
-        return self.arguments | {"weights": self._weights_digest}
+        return self.copy_of or self.arguments | {"weights": self._weights_digest}
 
     @cached_property
     def _weights_digest(self) -> str:

@@ -20,18 +20,26 @@ _KEY = "mil_lightning_encoder"
 
 
 def export_encoder(path: Path, origin: TimmEncoder, network: Any, seen: Sequence[Slide]) -> None:
-    """`seen` are the slides that shaped these weights, beside those that `origin` had seen."""
-    before = seen_by(origin)
+    """`seen` are the slides that changed the weights of `origin`. With none, this is a copy that shares its features."""
     description = {
         "format": FORMAT,
         "encoder": origin.arguments | {"mean": network.mean, "std": network.std, "input_size": network.input_size},
-        "seen": {
-            kind: sorted({*before.get(kind, ()), *(getattr(slide, field) for slide in seen)})
-            for kind, field in (("slides", "slide_id"), ("fingerprints", "fingerprint"), ("patients", "patient_id"))
-        },
+        "seen": record_of(seen, [origin]),
+        "copy_of": None if seen else origin.settings(""),
     }
     weights = {name: value.detach().cpu().contiguous() for name, value in network.backbone.state_dict().items()}
     write_bytes(path, safetensors.torch.save(weights, {_KEY: json.dumps(description)}))
+
+
+def record_of(slides: Sequence[Slide], encoders: Sequence[PatchFunction]) -> dict[str, list[str]]:
+    """What a model has seen that learned from these slides through these encoders."""
+    record = {
+        "slides": {slide.slide_id for slide in slides},
+        "fingerprints": {slide.fingerprint for slide in slides},
+        "patients": {slide.patient_id.casefold() for slide in slides},
+    }
+    before = list(map(seen_by, encoders))
+    return {kind: sorted(names.union(*(seen.get(kind, ()) for seen in before))) for kind, names in record.items()}
 
 
 def description_of(path: Path) -> dict | None:
@@ -67,4 +75,7 @@ def load_exported(path: str | Path) -> TimmEncoder:
             f"{{class_path: datamodules.TimmEncoder, init_args: {{name: TIMM_NAME, weights: {path}}}}}."
         )
     arguments = description["encoder"]
-    return TimmEncoder(weights=str(path), **arguments | {"stain": arguments["stain"] and Stain(**arguments["stain"])})
+    stain = arguments["stain"] and Stain(**arguments["stain"])
+    encoder = TimmEncoder(weights=str(path), **arguments | {"stain": stain})
+    encoder.copy_of = description["copy_of"]
+    return encoder

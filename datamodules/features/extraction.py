@@ -21,6 +21,7 @@ from datamodules.features.precision import autocast
 from datamodules.features.store import Entry
 from datamodules.files import remove_partials
 from datamodules.slides.formats import open_slide
+from datamodules.slides.outlines import Outlines
 from datamodules.slides.patches import Map, read_patches
 from datamodules.slides.tiling import Tiling
 from datamodules.threads import prefetch
@@ -133,7 +134,8 @@ class Extraction:
         remove_partials(entry.folder)
         with open_slide(slide.path) as reader:
             if not entry.has_grid:
-                entry.save_grid(*self.tiling.lay(reader, slide.mpp, parallel_map, slide.downsample))
+                drawn = slide.tissue and Outlines(slide.tissue).area()
+                entry.save_grid(*self.tiling.lay(reader, slide.mpp, parallel_map, slide.downsample, drawn))
             grid, size = entry.grid(), self.tiling.patch_size
             missing = [function for function in self.functions if not entry.file(function).exists()]
             if not missing or not len(grid.coords):

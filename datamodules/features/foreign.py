@@ -11,6 +11,8 @@ from datamodules.errors import UnusableSlide
 from datamodules.slides.reader import blaming
 
 FEATURE_SUFFIXES = (".h5", ".pt", ".csv")
+NO_BAGS = ("patches", "slide_features_*")
+"""Folders that CLAM and TRIDENT write beside their bags."""
 # Before it stated its unit, STAMP stepped by 224 for each tile of 256 µm.
 _OLD_STAMP_STEP, _OLD_STAMP_MICRONS = 224, 256.0
 

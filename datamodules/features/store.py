@@ -10,6 +10,8 @@ import numpy as np
 from filelock import FileLock
 
 from datamodules.cohorts.cohort import Slide
+from datamodules.features.encoders import TimmEncoder
+from datamodules.features.exported import export_encoder
 from datamodules.features.function import PatchFunction
 from datamodules.files import atomic, digest, read_json, require_format, write_bytes, write_json
 from datamodules.slides.pictures import at_most, jpeg
@@ -82,6 +84,13 @@ class Store:
             write_json(marker, {"format": FORMAT})
         require_format(marker, read_json(marker)["format"], FORMAT)
 
+    def encoder_copy(self, encoder: TimmEncoder) -> Path:
+        """The encoder as one file, which runs carry. Kept here, it is at hand wherever the features are."""
+        path = self.root / "encoders" / f"{digest(encoder.settings(''))}.safetensors"
+        if not path.exists():
+            export_encoder(path, encoder, encoder.network(), seen=[])
+        return path
+
     def entry(self, slide: Slide, tiling: Tiling, full_precision: bool = False) -> Entry:
-        folder = self.root / "slides" / slide.fingerprint / digest([asdict(tiling), slide.mpp, slide.downsample])
+        folder = self.root / "slides" / slide.fingerprint / digest([asdict(tiling), *slide.geometry])
         return Entry(folder, slide.center, full_precision)

@@ -11,60 +11,75 @@ import numpy as np
 import shapely
 
 from datamodules.errors import UserError
+from datamodules.slides.drawings import UNNAMED, Shapes, asap_shapes, qupath_shapes
 from datamodules.slides.tiling import Grid
 from datamodules.task import Task, means_negative
 
-OUTLINE_SUFFIXES = (".xml",)
+OUTLINE_SUFFIXES = (".xml", ".geojson")
 MAX_OUTLINE_BYTES = 200_000_000
 MIN_COVERAGE = 0.25
 """A patch has a class when this share of it lies inside the class's outlines."""
 _HOLE_GROUPS = ("_2", "exclusion", "ignore*")
+_LESION_GROUPS = (UNNAMED, "_0", "_1", "tumor", "tumour", "metastasis", "metastases", "cancer", "lesion", "positive")
+_NEUTRAL_GROUPS = ("region*", "tissue", "stroma", "immune cells", "necrosis", "other")
+_HOLE = "|"  # no class name has this character
 
 
 @dataclass(frozen=True)
 class Outlines:
-    """An ASAP file. Its coordinates are level-0 pixels."""
+    """An ASAP or QuPath file."""
 
     path: Path
     complete: bool = True
     """False if lesions were left unmarked, so that patches outside the outlines are not known to be negative."""
     member: str | None = None
     """The file's name, if `path` is a zip archive."""
+    groups: tuple[tuple[str, str | None], ...] = ()
+    """The user's class for some group names, or None to pass them over."""
 
-    def shapes(self) -> list[tuple[str, shapely.Geometry]]:
-        """Each outline with the name of its group."""
+    def shapes(self) -> Shapes:
         if self.path.stat().st_size > MAX_OUTLINE_BYTES:
             raise UserError(f"{self.path} is over the limit of {MAX_OUTLINE_BYTES // 10**6} MB for outlines.")
         try:
-            return _asap_shapes((zipfile.Path(self.path, self.member) if self.member else self.path).read_bytes())
-        except (ElementTree.ParseError, ValueError, KeyError) as error:
+            content = (zipfile.Path(self.path, self.member) if self.member else self.path).read_bytes()
+            return (qupath_shapes if self.path.suffix.lower() == ".geojson" else asap_shapes)(content)
+        except (ElementTree.ParseError, ValueError, KeyError, AttributeError, shapely.errors.ShapelyError) as error:
             raise UserError(f"{self.path / (self.member or '')} cannot be read as outlines: {error}") from error
+
+    def area(self) -> shapely.Geometry:
+        """Everything that is outlined, less the holes."""
+        shapes = sorted(self.shapes(), key=lambda shape: -shape[1].area)
+        return _paint([(group.casefold() not in _HOLE_GROUPS, shape) for group, shape in shapes])
 
     def check(self, task: Task, labels: Sequence[str]) -> None:
         self.regions(task, labels)
 
     def regions(self, task: Task, labels: Sequence[str]) -> dict[int, shapely.Geometry]:
-        """The area of each class that a patch can show. A group not named after a class shows the slide's label."""
+        """The area of each class that a patch can show."""
         shapes = sorted(self.shapes(), key=lambda shape: -shape[1].area)
-        named = {name.casefold(): name for name in task.classes}
+        meanings = {group: self._meaning(group, task, labels) for group in {group for group, _ in shapes}}
+        regions = {}
+        for index in task.findings:
+            adds = {task.classes[index]: True, _HOLE: False, task.negative or _HOLE: False}
+            regions[index] = _paint([(adds[name], s) for group, s in shapes if (name := meanings[group]) in adds])
+        return regions
+
+    def _meaning(self, group: str, task: Task, labels: Sequence[str]) -> str:
+        """A class, a hole, or an empty text for a group that says nothing."""
+        key = (dict(self.groups).get(group.casefold(), group) or "tissue").casefold()
         own = [task.classes[index] for index in task.findings if task.kind == "binary" or task.classes[index] in labels]
-
-        def class_of(group: str) -> str | None:
-            if group.casefold() in named:
-                return named[group.casefold()]
-            # ASAP calls the absence of a group "None".
-            if group.casefold() in _HOLE_GROUPS or (means_negative(group) and group not in ("None", "0")):
-                return None
-            if len(own) != 1:
-                raise UserError(f"{self.path}: name the group {group!r} after one of the classes {task.classes}.")
+        if named := [name for name in task.classes if name.casefold() == key]:
+            return named[0]
+        if key in _HOLE_GROUPS or (means_negative(key) and not key.isdigit()):
+            return _HOLE
+        if key in _LESION_GROUPS and len(own) == 1:
             return own[0]
-
-        classed = [(class_of(group), shape) for group, shape in shapes]
-        holes = (None, task.negative)
-        return {
-            index: _paint([(name not in holes, s) for name, s in classed if name in (task.classes[index], *holes)])
-            for index in task.findings
-        }
+        if key in _NEUTRAL_GROUPS:
+            return ""
+        raise UserError(
+            f"{self.path}: the group {group!r} is none of the classes {', '.join(task.classes)}. Say which it is with "
+            "cohort.outline_groups, or give it null there to pass it over."
+        )
 
     def patch_labels(self, grid: Grid, task: Task, labels: Sequence[str]) -> np.ndarray:
         """N × classes: 1 where a patch shows the class, 0 where not, -1 where that is unknown."""
@@ -102,18 +117,3 @@ def _paint(shapes: list[tuple[bool, shapely.Geometry]]) -> shapely.Geometry:
         area = shapely.union_all([shape for _, shape in run])
         region = region.union(area) if adds else region.difference(area)
     return region
-
-
-def _asap_shapes(content: bytes) -> list[tuple[str, shapely.Geometry]]:
-    root = ElementTree.fromstring(content)
-    if root.tag != "ASAP_Annotations":
-        raise ValueError(f"it holds <{root.tag}>, not <ASAP_Annotations>")
-    shapes = []
-    for annotation in root.iterfind("Annotations/Annotation"):
-        points = sorted(annotation.iterfind("Coordinates/Coordinate"), key=lambda point: int(point.get("Order", 0)))
-        if len(points) >= 3 and annotation.get("Type") != "PointSet":
-            # ASAP writes the decimal comma of its computer's locale.
-            ring = [[float(point.attrib[axis].replace(",", ".")) for axis in "XY"] for point in points]
-            shape = shapely.make_valid(shapely.Polygon(ring), method="structure", keep_collapsed=False)
-            shapes.append((annotation.get("PartOfGroup", "None").strip(), shape))
-    return shapes

@@ -1,9 +1,11 @@
 """Lays a grid of patches over a slide's tissue."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import cv2
 import numpy as np
+import shapely
 
 from datamodules.errors import UnusableSlide, UserError
 from datamodules.slides.patches import Colour, Map, read_thumbnail
@@ -76,9 +78,14 @@ class Tiling:
         return max(1, round(self.patch_size * (round(scale) if _nearly_whole(scale) else scale)))
 
     def lay(
-        self, reader: Reader, mpp: float | None, parallel_map: Map = map, native_downsample: float = 1
+        self,
+        reader: Reader,
+        mpp: float | None,
+        parallel_map: Map = map,
+        native_downsample: float = 1,
+        drawn: Any = None,
     ) -> tuple[Grid, np.ndarray]:
-        """The patches on tissue, and the thumbnail on which it was found."""
+        """The patches on tissue, and the thumbnail on which it was found. `drawn` is the user's own tissue, a shape."""
         extent = self.extent(mpp, native_downsample)
         stride = max(1, round(extent * (1 - self.overlap)))
         width, height = reader.size
@@ -89,7 +96,13 @@ class Tiling:
         wanted = max(wanted, np.sqrt(width * height / _THUMBNAIL_MAX_PIXELS), 1)
         thumbnail, downsample = read_thumbnail(reader, wanted, parallel_map)
         glass = glass_colour(thumbnail)
-        tissue = coverage(tissue_mask(thumbnail, glass, self.min_stain, self.drop_ink), downsample, xs, ys, extent)
+        if drawn is None:
+            mask = tissue_mask(thumbnail, glass, self.min_stain, self.drop_ink)
+        else:
+            across, down = ((np.arange(length) + 0.5) * downsample for length in thumbnail.shape[1::-1])
+            shapely.prepare(drawn)
+            mask = shapely.contains_xy(drawn, across, down[:, None]).view(np.uint8)
+        tissue = coverage(mask, downsample, xs, ys, extent)
         rows, columns = np.nonzero(tissue >= self.min_tissue)
         if len(rows) > MAX_PATCHES:
             raise _too_many(reader)

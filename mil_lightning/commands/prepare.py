@@ -17,6 +17,8 @@ def prepare(experiment: Names, overrides: Mapping[str, Any] | None = None, argum
     for each in load_experiments(experiment, overrides, arguments):
         study = Study(each, labelled_only=False)
         study.prepare()
+        if not each.pretrains:
+            study.data.encoder_files()  # training may happen where the weights cannot be downloaded
         slides, output = study.slides, each.output / "prepared"
         write_csv(output / "skipped.csv", ("slide_id", "reason"), sorted(study.skipped.items()))
         if not slides:

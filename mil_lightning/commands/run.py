@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from mil_lightning.evaluation.held_out import HeldOut, held_out_cases
 from mil_lightning.experiment import Experiment, Names, load_experiments
 from mil_lightning.process import command
 from mil_lightning.report.methods import methods_paragraph
+from mil_lightning.report.qupath import write_qupath
 from mil_lightning.results import Results
 from mil_lightning.run_folder import FORMAT, RunFolder
 from mil_lightning.study import Study
@@ -58,9 +58,12 @@ def _train_and_test(experiment: Experiment) -> None:
     folds = study.folds()
     print(study.describe(folds), flush=True)
     with folder.locked():
-        folder.claim(experiment, study.task, study.inputs())
+        folder.claim(experiment, study.inputs())
         outlines = {slide.slide_id: fingerprint(slide.outlines.path) for slide in study.slides if slide.outlines}
-        scored = digest([study.inputs(), outlines, asdict(experiment.make("evaluation"))])
+        shown = [
+            value for key, value in experiment.plain().items() if key in ("cohort", "evaluation", "qupath", "wandb")
+        ]
+        scored = digest([study.inputs(), outlines, shown])
         complete = folder.report.exists() and all(folder.is_finished(fold.name) for fold in folds)
         if not (complete and folder.metrics.exists() and read_json(folder.metrics)["scored"] == scored):
             folder.metrics.unlink(missing_ok=True)
@@ -73,6 +76,7 @@ def _train(study: Study, folder: RunFolder) -> list[Fold]:
     folder.save_skipped(study.skipped)
     folds = study.folds()
     folder.save_splits(folds)
+    folder.carry(study.data.encoder_files())
     remarks = study.data.tabulate(study.slides, folder.path)
     print(*(f"Note: {note}\n" for note in remarks), sep="", end="")
     study.notes += remarks
@@ -89,12 +93,12 @@ def _finish(study: Study, folder: RunFolder, folds: list[Fold], scored: str) -> 
     evaluation, task = study.experiment.make("evaluation"), study.task
     results = {fold.name: folder.fold_result(fold.name) for fold in folds}
     slides = [slide for fold in folds for slide in fold.test]
-    cases, patients = held_out_cases(folds, results, task, evaluation)
+    cases, patients, thresholds = held_out_cases(folds, results, task, evaluation)
     held_out = HeldOut(task, slides, cases, patients, folder, study.data)
     folder.save_predictions(list(zip(slides, cases.folds.tolist(), cases.probabilities.tolist(), strict=True)), task)
     metrics = {"format": FORMAT, **held_out.metrics(evaluation), "skipped": study.skipped, "scored": scored}
     for name, result in results.items():
-        metrics["folds"][name]["epoch"] = result.epoch
+        metrics["folds"][name] |= {"epoch": result.epoch, "thresholds": thresholds[name]}
     write_report(
         held_out,
         metrics,
@@ -103,4 +107,7 @@ def _finish(study: Study, folder: RunFolder, folds: list[Fold], scored: str) -> 
         notes=study.notes,
         histories={name: result.history for name, result in results.items()},
     )
+    if study.experiment.settings.qupath:
+        write_qupath(held_out)
     write_json(folder.metrics, metrics)
+    study.experiment.tracker(folder.path, "summary").finish_summary(Results(folder.path), cases, task)

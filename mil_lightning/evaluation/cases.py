@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from itertools import compress
 
 import numpy as np
 
@@ -44,6 +45,8 @@ class Cases:
 
     def by_patient(self, task: Task, pooling: str) -> "Cases":
         """A patient has each finding that any slide has. One with two exclusive findings is left out."""
+        if not len(self):
+            return self
         ordered = self[np.argsort(self.patients, kind="stable")]
         _, starts, counts = np.unique(ordered.patients, return_index=True, return_counts=True)
         patients = ordered[starts]
@@ -69,6 +72,9 @@ class Cases:
             return np.eye(len(task.classes), dtype=bool)[self.probabilities.argmax(1)]
         called = self.probabilities >= self.thresholds
         return called if task.kind == "multilabel" else np.stack([~called[:, 1], called[:, 1]], 1)
+
+    def calls(self, task: Task) -> list[str]:
+        return ["|".join(compress(task.classes, called)) or "none" for called in self.decisions(task)]
 
     def best_thresholds(self) -> np.ndarray:
         """Per class, the cut with the highest sensitivity plus specificity, halfway between two cases.

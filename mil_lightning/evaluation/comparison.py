@@ -29,7 +29,9 @@ class Method:
     @cached_property
     def test_set(self) -> list[tuple[str, ...]]:
         """What two runs must share to be paired."""
-        sets = [sorted(map(tuple, run.predictions[["slide_id", "patient_id", "label"]].values)) for run in self.runs]
+        sets = [
+            sorted(map(tuple, run.scored_predictions[["slide_id", "patient_id", "label"]].values)) for run in self.runs
+        ]
         if any(other != sets[0] for other in sets):
             raise UserError(f"The seeds in {self.folder} have different test slides.")
         return sets[0]
@@ -37,12 +39,11 @@ class Method:
     @cached_property
     def resampled(self) -> np.ndarray:
         """The slide AUROC, averaged over seeds, in each resample. Equal test sets get equal resamples."""
-        patients = np.array([patient for _, patient, label in self.test_set if label])
+        patients = np.array([patient for _, patient, _ in self.test_set])
         columns = []
         for run in self.runs:
-            described = run.metrics["task"]
-            task = Task(described["kind"], tuple(described["classes"]), described["negative"])
-            table = run.predictions[run.predictions.label != ""].sort_values(["slide_id", "fold"])
+            task = Task.from_dict(run.metrics["task"])
+            table = run.scored_predictions.sort_values(["slide_id", "fold"])
             truth = np.array([task.target(label.split("|")) for label in table.label])
             columns += [(table[f"p_{task.classes[c]}"].to_numpy(), truth[:, c]) for c in task.scored]
         return np.concatenate(

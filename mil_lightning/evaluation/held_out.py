@@ -1,6 +1,7 @@
 """All metrics of a run, computed once from its gathered predictions."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -21,17 +22,19 @@ _AVERAGED = ("auroc", "prauc", "sensitivity", "specificity", "balanced_accuracy"
 
 def held_out_cases(
     folds: Sequence[Fold], results: Mapping[str, FoldResult], task: Task, evaluation: Evaluation
-) -> tuple[Cases, Cases]:
-    """The test slides and the test patients, each with the thresholds that its fold's validation chose."""
-    for_slides: list[Cases] = []
-    for_patients: list[Cases] = []
+) -> tuple[Cases, Cases, dict[str, Any]]:
+    """The test slides, the test patients, and by fold and level the thresholds that validation chose for them."""
+    parts: dict[str, list[Cases]] = {"slide": [], "patient": []}
+    thresholds: dict[str, Any] = {fold.name: {} for fold in folds}
+    thresholded = [] if task.kind == "multiclass" else task.scored
     for fold in folds:
-        validation = Cases.of(fold.val, results[fold.name].val, task, fold.name)
-        pooled = validation.by_patient(task, evaluation.patient_pooling)
-        for parts, chooser in ((for_slides, validation), (for_patients, pooled)):
-            parts.append(Cases.of(fold.test, results[fold.name].test, task, fold.name))
-            parts[-1].thresholds[:] = chooser.best_thresholds()
-    return Cases.concatenate(for_slides), Cases.concatenate(for_patients).by_patient(task, evaluation.patient_pooling)
+        slides = Cases.of(fold.val, results[fold.name].val, task, fold.name)
+        for level, validation in (("slide", slides), ("patient", slides.by_patient(task, evaluation.patient_pooling))):
+            parts[level].append(test := Cases.of(fold.test, results[fold.name].test, task, fold.name))
+            test.thresholds[:] = best = validation.best_thresholds()
+            thresholds[fold.name][level] = {task.classes[index]: float(best[index]) for index in thresholded}
+    patients = Cases.concatenate(parts["patient"]).by_patient(task, evaluation.patient_pooling)
+    return Cases.concatenate(parts["slide"]), patients, thresholds
 
 
 @dataclass
@@ -74,9 +77,7 @@ class HeldOut:
 
         overall = levels(np.full(len(cases), True), np.full(len(patients), True))
         folds = by("folds")
-        centers = dict(folds) if (cases.centers == cases.folds).all() else by("centers")
-        for name in folds:
-            folds[name] = folds[name] | {"thresholds": self._thresholds(cases[cases.folds == name])}
+        centers = deepcopy(folds) if (cases.centers == cases.folds).all() else by("centers")
         sources = {"center": cases.centers, "scanner": np.array([slide.scanner for slide in slides])}
         return (
             metrics
@@ -90,10 +91,6 @@ class HeldOut:
                 "confounding": {name: _alone(values, cases, task) for name, values in sources.items()},
             }
         )
-
-    def _thresholds(self, cases: Cases) -> dict[str, float]:
-        scored = [] if self.task.kind == "multiclass" else self.task.scored
-        return {self.task.classes[index]: float(cases.thresholds[0, index]) for index in scored}
 
     def _froc(self, slides: list[Slide], assumed_mpp: float | None) -> dict[str, Any] | None:
         """Over the negative slides, and the positive ones whose outlines are complete."""

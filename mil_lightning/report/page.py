@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import numpy as np
 from jinja2.utils import htmlsafe_json_dumps
 from tqdm import tqdm
 
@@ -37,7 +36,7 @@ def write_report(
     methods: str,
     notes: Sequence[str],
     histories: Mapping[str, list[dict[str, Any]]],
-    disagreement: np.ndarray | None = None,
+    disagreement: Sequence[float | None] | None = None,
 ) -> None:
     charts = Charts()
     charts.curves(held_out.cases[held_out.labelled], held_out.task)
@@ -59,10 +58,10 @@ def write_report(
     )
 
 
-def _rows(held_out: HeldOut, disagreement: np.ndarray | None) -> list[dict[str, Any]]:
+def _rows(held_out: HeldOut, disagreement: Sequence[float | None] | None) -> list[dict[str, Any]]:
     """Wrong calls first, and among them the most confident."""
     task, cases = held_out.task, held_out.cases
-    called = cases.decisions(task)
+    called, calls = cases.decisions(task), cases.calls(task)
     errors = abs(cases.probabilities - cases.truth).max(1)
     rows: list[dict[str, Any]] = []
     for number, slide in enumerate(held_out.slides):
@@ -75,11 +74,11 @@ def _rows(held_out: HeldOut, disagreement: np.ndarray | None) -> list[dict[str, 
                 "center": slide.center,
                 "fold": str(cases.folds[number]),
                 "label": slide.label,
-                "call": "|".join(np.array(task.classes)[called[number]]) or "none",
+                "call": calls[number],
                 "probability": round(float(cases.probabilities[number, shown]), 4),
                 "error": round(float(errors[number]), 4) if slide.labels else None,
                 "wrong": bool(slide.labels and (called[number] != cases.truth[number]).any()),
-                "disagreement": None if disagreement is None else round(float(disagreement[number]), 4),
+                "disagreement": disagreement and disagreement[number],
             }
         )
     return sorted(rows, key=lambda row: (not row["wrong"], -(row["error"] or 0), -row["probability"]))

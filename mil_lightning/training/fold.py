@@ -9,6 +9,7 @@ from lightning import Callback, Trainer, seed_everything
 from datamodules import BagData, PatchClips, Task, UserError
 from datamodules.features.exported import export_encoder
 from datamodules.splits import Fold
+from mil_lightning.evaluation.cases import Cases
 from mil_lightning.experiment import Experiment
 from mil_lightning.module import Mil, Stage
 from mil_lightning.run_folder import FoldResult, RunFolder, encoder_file
@@ -24,7 +25,7 @@ def train_fold(experiment: Experiment, data: BagData, fold: Fold, task: Task) ->
     seed_everything(experiment.seed, verbose=False)
     model: Mil = experiment.make("model")
     data.use(fold, task, model.sampling, experiment.seed)
-    validation = Validation(data)
+    validation = Validation(data, experiment.tracker(home, f"fold {fold.name}"))
     for stage in model.stages(data):
         finished = home / f"{stage.name}-finished.ckpt"
         if finished.exists():
@@ -41,8 +42,11 @@ def train_fold(experiment: Experiment, data: BagData, fold: Fold, task: Task) ->
         if isinstance(data, PatchClips) and model.encoder is not None:
             for number, (origin, network) in enumerate(zip(data.trainable, model.encoder.networks, strict=True)):
                 export_encoder(encoder_file(home, number), origin, network, fold.train + fold.val)
-        best = validation.best
-        folder.save_fold(fold.name, model, FoldResult(best["epoch"], validation.history, best["probabilities"], test))
+        best, seen = validation.best, data.record_of(fold.train + fold.val)
+        folder.save_fold(
+            fold.name, model, FoldResult(best["epoch"], validation.history, best["probabilities"], test, seen)
+        )
+        validation.tracker.finish_fold(Cases.of(fold.test, test, task, fold.name), task)
 
 
 def _fit(experiment: Experiment, model: Mil, data: BagData, stage: Stage, validation: Validation, done: Path) -> None:

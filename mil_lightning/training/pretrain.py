@@ -23,7 +23,7 @@ def pretrain(experiment: Experiment) -> None:
     study.identified = apart_from_tests(study.identified)
     print(f"{experiment.name}: pretraining on {len(study.slides):,} slides", flush=True)
     with folder.locked():
-        folder.claim(experiment, None, study.inputs())
+        folder.claim(experiment, study.inputs())
         if folder.metrics.exists() and (folder.path / "encoder.safetensors").exists():
             return
         study.prepare()

@@ -14,6 +14,7 @@ from mil_lightning.evaluation.cases import Cases
 from mil_lightning.evaluation.metrics import class_aurocs, log_losses
 from mil_lightning.evaluation.patches import LabelledPatches, score_patches
 from mil_lightning.module import Prediction
+from mil_lightning.tracking import Tracker
 from mil_lightning.training.ranks import gather
 
 
@@ -24,8 +25,8 @@ def weights_of(module: torch.nn.Module) -> dict[str, Tensor]:
 class Validation(Callback):
     """Only slide labels pick the epoch. Patch AUROC, where outlines allow it, is logged and no more."""
 
-    def __init__(self, data: BagData) -> None:
-        self.data = data
+    def __init__(self, data: BagData, tracker: Tracker) -> None:
+        self.data, self.tracker = data, tracker
         self.stage = ""
         self.history: list[dict[str, Any]] = []
         self.best: dict[str, Any] = {}
@@ -66,6 +67,8 @@ class Validation(Callback):
         }
         module.log_dict({name: value for name, value in metrics.items() if value is not None}, batch_size=1)
         self.history.append({"epoch": len(self.history) + 1, "stage": self.stage, **metrics})
+        if trainer.is_global_zero:
+            self.tracker.log_epoch(self.history[-1])
         merit = {"auroc": float(np.nan_to_num(aurocs).mean()), "loss": -loss, "last": 0.0}[module.select]
         # On few slides an early epoch often leads by luck, so a later one wins unless it trails by a slide's worth.
         tolerance = 1 / len(slides) if module.select == "auroc" else 0

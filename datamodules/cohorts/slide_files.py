@@ -1,0 +1,51 @@
+"""Slides without a sheet."""
+
+from pathlib import Path
+
+from datamodules.cohorts.cohort import Cohort, Roster, Slide
+from datamodules.cohorts.folders import FileIndex, as_folders
+from datamodules.errors import UserError, listing
+from datamodules.features.foreign import FEATURE_SUFFIXES, NO_BAGS
+from datamodules.slides.reader import SLIDE_SUFFIXES
+
+
+class SlideFiles(Cohort):
+    """Unlabelled slides, for prediction, pretraining or filling a store.
+
+    Args:
+        paths: Files, and folders of them.
+        mpp: Microns per pixel of the slides that state no plausible value.
+        center: Their center.
+        downsample: Shrinks them by this factor when the tiling reads native pixels.
+        are_features: The files are another tool's features.
+    """
+
+    def __init__(
+        self,
+        paths: list[str],
+        mpp: float | None = None,
+        center: str | int = "",
+        downsample: float = 1.0,
+        are_features: bool = False,
+    ) -> None:
+        self.paths, self.are_features = as_folders(paths, Path()), are_features
+        self.mpp, self.center, self.downsample = mpp, str(center), float(downsample)
+
+    def read(self) -> Roster:
+        suffixes = FEATURE_SUFFIXES if self.are_features else SLIDE_SUFFIXES
+        files = FileIndex(self.paths, suffixes, NO_BAGS if self.are_features else ())
+        found = files.all()
+        if idle := [path for path in self.paths if not any(file.is_relative_to(path) for file in found)]:
+            raise UserError(f"Found no slide at {listing(idle)}. Known endings: {' '.join(suffixes)}.")
+        slides = [
+            Slide(
+                name,
+                name,
+                center=self.center,
+                path=None if self.are_features else files.find(name),
+                fallback_mpp=self.mpp,
+                downsample=self.downsample,
+            )
+            for name in sorted(set(map(files.id_of, found)))
+        ]
+        return Roster(slides)

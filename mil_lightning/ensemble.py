@@ -1,0 +1,112 @@
+"""A finished run's fold models, ready for new slides."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from copy import copy
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from datamodules import BagData, FeatureBags, Slide, Task
+from datamodules.bag import join
+from datamodules.features.exported import load_exported
+from mil_lightning.experiment import Experiment
+from mil_lightning.module import Mil, Prediction
+from mil_lightning.results import Results
+from mil_lightning.run_folder import RunFolder
+from mil_lightning.training.trainer import make_trainer
+
+
+@dataclass
+class Member:
+    """One fold's model."""
+
+    name: str
+    model: Mil
+    data: BagData
+    fingerprints: set[str]
+    patients: set[str]
+    thresholds: dict[str, np.ndarray]
+    """By level: for slides and for patients."""
+
+    def has_seen(self, slide: Slide) -> bool:
+        # Where no patient is named, the slide's id stands in, and that may be another cohort's id by chance.
+        named = slide.patient_id != slide.slide_id
+        return slide.fingerprint in self.fingerprints or (named and slide.patient_id.casefold() in self.patients)
+
+
+@dataclass
+class Verdict:
+    prediction: Prediction
+    members: list[Member]
+    in_training: bool
+    disagreement: float | None
+    """The largest standard deviation of a class's probability between the members."""
+
+
+class Ensemble:
+    def __init__(self, run: RunFolder, experiment: Experiment, data: BagData) -> None:
+        metrics = Results(run.path).metrics
+        self.task = task = Task.from_dict(metrics["task"])
+        trainer = make_trainer(experiment)
+        self.device, self._context = trainer.strategy.root_device, trainer.precision_plugin.forward_context
+        self.members = []
+        trained: list[Any] = []
+        for name, fold in metrics["folds"].items():
+            weights = safetensors.torch.load_file(run.fold(name) / "model.safetensors")
+            model: Mil = experiment.make("model")
+            model.build(len(weights["standardize.mean"]), task)
+            model.load_state_dict(weights)
+            own = data
+            if files := run.trained_encoders(name):
+                assert isinstance(data, FeatureBags)
+                own, self._context = copy(data), nullcontext
+                own.encoders = list(map(load_exported, files))
+                trained += own.encoders
+            seen = run.fold_result(name).seen
+            thresholds = {
+                level: np.array([fold["thresholds"][level].get(each, 0.5) for each in task.classes])
+                for level in ("slide", "patient")
+            }
+            model = model.eval().to(self.device)
+            self.members.append(Member(name, model, own, set(seen["fingerprints"]), set(seen["patients"]), thresholds))
+        if trained:
+            assert isinstance(data, FeatureBags)
+            data.encoders = trained  # so that one decoding pass serves all folds
+
+    @property
+    def score_kind(self) -> str:
+        return self.members[0].model.aggregator.score_kind
+
+    @torch.inference_mode()
+    def predict(self, slides: Sequence[Slide]) -> dict[str, Verdict]:
+        """One bag's slides, by the members that never saw them, or by all if there is none."""
+        unbiased = [member for member in self.members if not any(map(member.has_seen, slides))]
+        members, bags, votes = unbiased or self.members, {}, []
+        for member in members:
+            if member.data not in bags:
+                bags = {member.data: join([member.data.read(slide) for slide in slides]).to(self.device)}
+            with self._context():
+                votes.append(member.model.predict_step([bags[member.data]]))
+        return {s.slide_id: _pool([vote[s.slide_id] for vote in votes], members, not unbiased) for s in slides}
+
+
+def _pool(votes: list[Prediction], members: list[Member], in_training: bool) -> Verdict:
+    probabilities = np.array([vote.probabilities for vote in votes])
+    mean = replace(
+        votes[0],
+        probabilities=probabilities.mean(0),
+        scores=np.mean([vote.scores for vote in votes], 0),
+        maps={name: np.mean([vote.maps[name] for vote in votes], 0) for name in votes[0].maps},
+    )
+    return Verdict(mean, members, in_training, float(probabilities.std(0, ddof=1).max()) if votes[1:] else None)
+
+
+def carried_encoders(run: RunFolder, listed: Sequence[Any]) -> list[Any]:
+    """The experiment's encoders, with the run's own copy in place of each one that it carries."""
+    files: list[Path] = [run.frozen_encoder(number) for number in range(len(listed))]
+    return [str(file) if file.exists() else given for file, given in zip(files, listed, strict=True)]

@@ -1,0 +1,59 @@
+"""GeoJSON that QuPath imports: a tile per patch with its scores, and the merged regions of high score."""
+
+from typing import Any
+
+import numpy as np
+import shapely
+
+from datamodules import Task
+from datamodules.files import write_json
+from datamodules.slides.tiling import Grid
+from mil_lightning.evaluation.held_out import HeldOut
+from mil_lightning.evaluation.patches import comparable
+from mil_lightning.run_folder import PatchScores
+
+_REGIONS_FROM = {"probability": 0.5, "attention": 4.0}
+_NAMES = {"probability": "p({})", "attention": "attention, times even ({})"}
+
+
+def write_qupath(held_out: HeldOut) -> None:
+    for slide in held_out.slides:
+        if grid := held_out.data.grid(slide):
+            patches = held_out.folder.patches(slide.slide_id)
+            for part, features in (("patches", _tiles), ("regions", _regions)):
+                collection = {"type": "FeatureCollection", "features": features(grid, patches, held_out.task)}
+                write_json(
+                    held_out.folder.path / "qupath" / f"{slide.slide_id}.{part}.geojson", collection, indent=None
+                )
+
+
+def _feature(geometry: Any, **properties: Any) -> dict[str, Any]:
+    return {"type": "Feature", "geometry": geometry, "properties": properties}
+
+
+def _tiles(grid: Grid, patches: PatchScores, task: Task) -> list[dict[str, Any]]:
+    layers = {task.classes[index]: patches.scores[:, index] for index in task.findings} | patches.maps
+    names = [_NAMES[patches.kind].format(name) for name in layers]
+    values = comparable(np.stack(list(layers.values()), 1), patches.kind).astype(float).round(4)
+    rings = grid.coords[:, None] + grid.extent * np.array([(0, 0), (1, 0), (1, 1), (0, 1), (0, 0)])
+    return [
+        _feature(
+            {"type": "Polygon", "coordinates": [ring]},
+            objectType="tile",
+            measurements=dict(zip(names, row, strict=True)),
+        )
+        for ring, row in zip(rings.tolist(), values.tolist(), strict=True)
+    ]
+
+
+def _regions(grid: Grid, patches: PatchScores, task: Task) -> list[dict[str, Any]]:
+    features = []
+    for index in task.findings:
+        corners = grid.coords[comparable(patches.scores, patches.kind)[:, index] >= _REGIONS_FROM[patches.kind]]
+        merged = shapely.union_all(shapely.box(*corners.T, *(corners.T + grid.extent))).simplify(0)
+        name = task.classes[index] if patches.kind == "probability" else f"attention ({task.classes[index]})"
+        features += [
+            _feature(part.__geo_interface__, objectType="annotation", classification={"name": name})
+            for part in shapely.get_parts(merged)
+        ]
+    return features
