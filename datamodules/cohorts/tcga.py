@@ -9,7 +9,9 @@ from datamodules.cohorts.sheet import read_table_cells
 from datamodules.errors import UserError, listing
 
 _SLIDES = 1053
-_BARCODE = re.compile(r"(?P<patient>TCGA-(?P<site>\w{2})-\w{4})-(?P<sample>\d{2})\w?-\d{2}-(?P<kind>[A-Z]{2})\w", re.I)
+_BARCODE = re.compile(
+    r"(?P<patient>TCGA-(?P<site>\w{2})-\w{4})-(?P<sample>\d{2})\w?-\d{2}-(?P<kind>[A-Z]{2})[0-9A-Z]+", re.I
+)
 _PROJECT = re.compile(r"LUAD|LUSC", re.I)
 _FIRST_NORMAL_SAMPLE = "10"
 

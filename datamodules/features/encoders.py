@@ -173,6 +173,8 @@ class TimmEncoder(PatchFunction):
 def _as_class(value: Any) -> Any:
     if not isinstance(value, str) or value.rpartition(".")[0] not in _LAYER_MODULES:
         return value
-    if not (isinstance(found := pydoc.locate(value), type) and issubclass(found, nn.Module)):
+    found = pydoc.locate(value)
+    layer = getattr(found, "func", found)  # timm offers some layers as partials
+    if not (isinstance(layer, type) and issubclass(layer, nn.Module)):
         raise UserError(f"model_args names {value}, which is no layer class.")
     return found

@@ -63,13 +63,13 @@ class Ibmil(Mil):
     """Trains an aggregator, clusters its training bags into confounders, and trains a fresh one that sees them.
 
     Args:
-        aggregator: The base. The default is the paper's plain ABMIL on the features themselves.
+        aggregator: The base: any aggregator that pools a bag into one vector.
         confounders: The number of clusters.
     """
 
     def __init__(
         self,
-        aggregator: AggregatorFactory = lambda width, task: Abmil(width, task, gated=False, widths=[]),
+        aggregator: AggregatorFactory = lambda width, task: Abmil(width, task, gated=False),
         confounders: int = 8,
         **kwargs: Any,
     ) -> None:

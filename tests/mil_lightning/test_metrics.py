@@ -1,10 +1,13 @@
 import numpy as np
 import pytest
+import shapely
 from sklearn import metrics as reference
 
 from datamodules import Task
+from datamodules.slides.tiling import Grid
 from mil_lightning.evaluation.auroc import auroc, resamples
 from mil_lightning.evaluation.cases import Cases
+from mil_lightning.evaluation.froc import froc, match, peaks
 from mil_lightning.evaluation.metrics import score
 from mil_lightning.evaluation.patches import LabelledPatches, score_patches
 from tests.helpers import BINARY, slide
@@ -81,3 +84,26 @@ def test_patch_auroc_equals_scikit_learns_on_known_patches(kind):
     result = score_patches(slides, BINARY, 200)
     assert result["auroc"] == pytest.approx(reference.roc_auc_score(*np.concatenate(pooled).T))
     assert result["auroc_ci"][0] < result["auroc"] < result["auroc_ci"][1]
+
+
+def test_froc_on_a_worked_case():
+    """Three lesions and a cluster of isolated cells on one of two slides, at 1 µm per pixel.
+
+    In falling order: lesion (.9), false (.8), lesion by the 37.5 µm margin (.7), false (.6), false (.5). The second hit
+    on the first lesion and the hit on the isolated cells count for nothing, and the third lesion is missed. So the
+    sensitivity is 1/3 below 0.5 false positives per slide, and 2/3 from there on: (1/3 + 5 · 2/3) / 6 = 11/18.
+    """
+    boxes = [(0, 0, 400, 400), (2000, 0, 2400, 400), (4000, 0, 4400, 400), (6000, 0, 6060, 60)]
+    points = np.array([(200, 200), (300, 300), (2425, 200), (2460, 200), (6030, 30)])
+    tumour = match(
+        points, np.array([0.9, 0.85, 0.7, 0.6, 0.95]), shapely.union_all(shapely.box(*np.transpose(boxes))), 1
+    )
+    normal = match(points[:2], np.array([0.8, 0.5]), None, 1)
+    result = froc([tumour, normal])
+    assert result["lesions"] == 3 and result["score"] == pytest.approx(11 / 18)
+
+
+def test_detections_are_the_patches_that_outscore_their_neighbours():
+    grid = Grid(np.array([(0, 0), (10, 0), (20, 0), (30, 10), (90, 0)]), 10, 10, (100, 20))
+    points, scores = peaks(np.array([0.3, 0.2, 0.5, 0.6, 0.1]), grid)
+    assert points.tolist() == [[5, 5], [35, 15], [95, 5]] and scores.tolist() == [0.3, 0.6, 0.1]
