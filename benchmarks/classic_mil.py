@@ -1,4 +1,4 @@
-"""10-fold accuracy on MUSK1, MUSK2, Fox, Tiger and Elephant. The last epoch is tested, so no test bag picks anything."""
+"""10-fold accuracy on MUSK1, MUSK2, Fox, Tiger and Elephant. The last epoch is tested, so no test bag picks it."""
 
 import argparse
 from functools import partial

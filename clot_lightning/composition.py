@@ -97,9 +97,9 @@ class Composition(PatchFunction):
             red_cells, other = (np.mean([slide[part] for slide in slides]) for part in ("red_cells", "other"))
             if red_cells < _FEWEST_RED_CELLS or other > _MOST_UNEXPLAINED:
                 notes.append(
-                    f"The colours of center {center or '(not stated)'} do not fit Martius Scarlet Blue: {red_cells:.1%} "
-                    f"of its tissue is red cells, and {other:.0%} neither red cells nor fibrin. Is it H&E? If only its "
-                    "hues differ, set center_hues."
+                    f"The colours of center {center or '(not stated)'} do not fit Martius Scarlet Blue: "
+                    f"{red_cells:.1%} of its tissue is red cells, and {other:.0%} neither red cells nor fibrin. "
+                    "Is it H&E? If only its hues differ, set center_hues."
                 )
         if strangers := set(self.center_hues) - {center.casefold() for center in centers}:
             notes.append(f"center_hues names {', '.join(sorted(strangers))}, and no slide seen is from there.")

@@ -32,7 +32,7 @@ def draw_centers(samples: Sequence[tuple[Sample, np.ndarray]], path: Path) -> No
     """A row of patches for each center, as the encoder gets them, with their masks beside it."""
     from matplotlib.figure import Figure
 
-    by_center = defaultdict(list)
+    by_center: dict[str, list] = defaultdict(list)
     for sample, masks in samples:
         by_center[sample.context.center] += zip(sample.patches, masks, strict=True)
     figure = Figure((16, 0.5 + 1.1 * len(by_center)), layout="constrained")

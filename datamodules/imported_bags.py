@@ -89,8 +89,8 @@ class ImportedBags(BagData):
         if places.in_microns and mpp is None:
             if slide.outlines or slide.path:
                 raise UserError(
-                    f"{self._files[slide.slide_id]} is in microns, so placing it on {slide.slide_id} needs that slide's "
-                    "mpp. Give it in an `mpp` column of the label sheet, or with --cohort.mpp."
+                    f"{self._files[slide.slide_id]} is in microns, so placing it on {slide.slide_id} needs that "
+                    "slide's mpp. Give it in an `mpp` column of the label sheet, or with --cohort.mpp."
                 )
             mpp = 1.0  # with nothing to line up with, a pixel may as well be a micron
         scale = 1 / mpp if places.in_microns and mpp else 1
@@ -103,8 +103,8 @@ class ImportedBags(BagData):
         features, grid = read_features(self._files[slide.slide_id]), self.grid(slide)
         if not features.isfinite().all():
             raise UserError(f"{self._files[slide.slide_id]} holds a feature that is not finite.")
-        places: Any = (torch.from_numpy(grid.coords), grid.stride) if grid else ()
-        return Bag(features, *places, slides={slide.slide_id: len(features)})
+        bag = Bag(features, slides={slide.slide_id: len(features)})
+        return replace(bag, coords=torch.from_numpy(grid.coords), stride=grid.stride) if grid else bag
 
     def thumbnail(self, slide: Slide) -> bytes | None:
         if slide.path is None:

@@ -19,7 +19,8 @@ from datamodules.streaming import PatchReader, Request, single_threaded
 
 # Opening a slide costs more than reading a patch, so a batch takes this many from each slide that it opens.
 _PATCHES_PER_OPENING = 4
-Transform = Callable[[Image.Image], Sequence[Tensor]]
+Transform = Callable[[Image.Image], Any]
+"""A patch in, a list of views out."""
 Group = tuple[Request, int]
 
 

@@ -17,7 +17,8 @@ class EndToEnd:
         gradient: `exact` sends every patch's gradient into the encoder. `sampled` draws `samples` patches in proportion
             to their gradient and reweights them, which is unbiased. The loss always sees the whole bag.
         samples: Patches per bag for the sampled gradient.
-        encoder_lr: The encoder's learning rate. `null` gives it the aggregator's.
+        encoder_lr: The encoder's learning rate. With frozen batch norm, ten times the default wrecks a ResNet18. `null`
+            gives it the aggregator's.
         warmup: The share of the steps over which the learning rates rise from zero.
         center_gradient: Sends no gradient through a bag's mean feature. Else the encoder learns to move whole slides,
             and with one slide per step the features swing until the aggregator fails.
@@ -28,7 +29,7 @@ class EndToEnd:
     frozen_epochs: int = 10
     gradient: Literal["sampled", "exact"] = "sampled"
     samples: int = 32
-    encoder_lr: float | None = 2e-5
+    encoder_lr: float | None = 1e-5
     warmup: float = 0.1
     center_gradient: bool = True
     momentum: float = 0.05

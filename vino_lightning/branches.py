@@ -40,13 +40,13 @@ class InstanceBranch(nn.Module):
         return self.head(contextual)
 
     @staticmethod
-    def losses(logits: Tensor, affinity: Tensor, present: Tensor) -> dict[str, Tensor]:
-        """`logits` and `affinity` are N × findings; `present` says which findings the slide has.
+    def losses(logits: Tensor, teacher: Tensor, affinity: Tensor, present: Tensor) -> dict[str, Tensor]:
+        """`logits`, the `teacher`'s probabilities and `affinity` are N × findings. `present` are the slide's findings.
 
         Nothing in the published loss fixes the sign of the affinity, so heatmaps come out inverted on many seeds. Two
         anchors fix it: a slide without a finding has no patch of it, and its strongest affinity predicts the label.
         """
-        pseudo_labels = affinity.detach().sigmoid() * present
+        pseudo_labels = teacher.detach() * present
         return {
             "instance": F.binary_cross_entropy_with_logits(logits, pseudo_labels),
             "anchor": F.binary_cross_entropy_with_logits(log_mean_exp(affinity), present),

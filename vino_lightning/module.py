@@ -13,12 +13,21 @@ class Vino(Mil):
     Args:
         aggregator: The network and its options.
         feature_dropout: Drops this share of the features in training.
+        self_training: While the encoder trains, a patch's pseudo-label is also multiplied by its clip's probability,
+            and the instance head's loss weighs this much more. So all patches teach the encoder, and not only the
+            slide's top clip. 0 switches it off.
     """
 
     def __init__(
         self,
         aggregator: AggregatorFactory = lambda width, task: VinoNetwork(width, task),
         feature_dropout: float = 0.25,
+        self_training: float = 10.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(aggregator, feature_dropout=feature_dropout, **kwargs)
+        self.self_training = self_training
+
+    def on_train_start(self) -> None:
+        if self.encoder is not None and isinstance(self.aggregator, VinoNetwork):
+            self.aggregator.self_training = self.self_training

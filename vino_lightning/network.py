@@ -49,6 +49,8 @@ class VinoNetwork(Aggregator):
             raise UserError("VINO needs clip_side, views and heads of 1 or more, and a width that its heads divide.")
         self.grouping, self.clip_side, self.pooling, self.views = clips, clip_side, pooling, views
         self.blend, self.instance_weight = blend, instance_weight
+        self.self_training = 0.0
+        """Set by `Vino` once the encoder trains."""
         self.embed = dense_layers(in_features, [width], dropout)
         self.transformer = ClipTransformer(width, heads, self.classes, dropout)
         self.bag_branch = BagBranch(width, self.classes)
@@ -59,7 +61,7 @@ class VinoNetwork(Aggregator):
         views = [self._view(patches, self._clips(bag, view)) for view in range(1 if self.training else self.views)]
         slide, clip, instance, affinity = (torch.stack(parts).mean(0) for parts in zip(*views, strict=True))
         blended = torch.lerp(instance.float(), clip.float(), self.blend)
-        return self.from_findings(slide, blended, {"instance": instance, "affinity": affinity})
+        return self.from_findings(slide, blended, {"instance": instance, "affinity": affinity, "clip": clip})
 
     def _clips(self, bag: Bag, view: int) -> Clips:
         side = self.clip_side
@@ -82,5 +84,7 @@ class VinoNetwork(Aggregator):
 
     def losses(self, output: Output, target: Tensor) -> dict[str, Tensor]:
         internals, present = output.internals, target[self.task.findings]
-        instance = self.instance_branch.losses(internals["instance"], internals["affinity"], present)
+        teacher = internals["affinity"].sigmoid() * (internals["clip"].sigmoid() if self.self_training else 1)
+        instance = self.instance_branch.losses(internals["instance"], teacher, internals["affinity"], present)
+        instance["instance"] = instance["instance"] * (self.self_training or 1)
         return super().losses(output, target) | {name: self.instance_weight * loss for name, loss in instance.items()}

@@ -23,7 +23,7 @@ class Panda(Cohort):
 
     Args:
         root: The unpacked download.
-        target: `gleason` is multi-label (G3, G4, G5), with Radboud's masks as patch labels. `isup` is the grade, 0 to 5.
+        target: `gleason` is multi-label (G3, G4, G5), with Radboud's masks as patch labels. `isup` is the grade.
         cache: The file that remembers how the slides look, so that they are read for it once.
     """
 
@@ -52,7 +52,7 @@ class Panda(Cohort):
                     group=groups.get(name, ""),
                     path=paths[name],
                     folders=folders,
-                    outlines=mask and LabelMask(mask, _RADBOUD_VALUES),
+                    outlines=LabelMask(mask, _RADBOUD_VALUES) if mask else None,
                 )
             )
         grouped = (

@@ -20,7 +20,7 @@ _KEY = "mil_lightning_encoder"
 
 
 def export_encoder(path: Path, origin: TimmEncoder, network: Any, seen: Sequence[Slide]) -> None:
-    """`seen` are the slides that changed the weights of `origin`. With none, this is a copy that shares its features."""
+    """`seen` are the slides that changed the weights of `origin`. With none, the copy shares its features."""
     description = {
         "format": FORMAT,
         "encoder": origin.arguments | {"mean": network.mean, "std": network.std, "input_size": network.input_size},

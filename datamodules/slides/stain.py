@@ -48,7 +48,7 @@ class Stain:
     Args:
         method: `glass` removes the tint and dimness of the slide's own glass. `reinhard` moves each patch to the
             reference's colours, which also erases differences in colour that are real.
-        reference: For `reinhard`: a picture of typical tissue, or its six Lab statistics. Left out, it is equal parts of
+        reference: For `reinhard`: a picture of typical tissue, or its six Lab statistics. Left out: equal parts of
             the three colours of a clot in Martius Scarlet Blue.
     """
 

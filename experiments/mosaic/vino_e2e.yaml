@@ -1,2 +1,2 @@
 __include__: [_cohort.yaml, ../_methods/vino.yaml, ../_methods/end_to_end.yaml]
-trainer: {max_epochs: 6}
+trainer: {max_epochs: 4}

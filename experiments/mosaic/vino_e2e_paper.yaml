@@ -1,2 +1,2 @@
 __include__: [_cohort.yaml, ../_methods/vino_e2e_paper.yaml]
-trainer: {max_epochs: 4}
+trainer: {max_epochs: 2}

@@ -11,8 +11,8 @@ from mil_lightning.aggregator import Aggregator, Output
 class Chikontwe(Aggregator):
     """The k most positive patches of every slide, negative ones too, take its label.
 
-    The loss is CE(those patches) + CE(bag) + mean ‖ê − c‖², with unit embeddings ê and a learned centre c per class. The
-    bag is the mean of their embeddings; the paper's convolutions over the encoder's inner maps are left out.
+    The loss is CE(those patches) + CE(bag) + mean ‖ê − c‖², with unit embeddings ê and a learned centre c per class.
+    The bag is the mean of their embeddings; the paper's convolutions over the encoder's inner maps are left out.
 
     Args:
         k: The patches kept of each slide.

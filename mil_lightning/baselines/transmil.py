@@ -98,7 +98,8 @@ class TransMil(Aggregator):
     def _place(self, patches: Tensor, side: int) -> Tensor:
         """The identity plus three convolutions, whose kernels add up to one."""
         layers: list = list(self.positions)
-        kernel = sum(F.pad(layer.weight, [margin] * 4) for margin, layer in enumerate(layers))
+        kernel = torch.stack([F.pad(layer.weight, [margin] * 4) for margin, layer in enumerate(layers)]).sum(0)
+        bias = torch.stack([layer.bias for layer in layers]).sum(0)
         image = patches.view(1, side, side, -1).permute(0, 3, 1, 2)
-        placed = F.conv2d(image, kernel, sum(layer.bias for layer in layers), padding=3, groups=patches.shape[1])
+        placed = F.conv2d(image, kernel, bias, padding=3, groups=patches.shape[1])
         return patches + placed.permute(0, 2, 3, 1).reshape(patches.shape)

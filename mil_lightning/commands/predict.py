@@ -160,8 +160,9 @@ def _write_results(study: Study, folder: RunFolder, verdicts: list[Verdict], tit
     folder.save_skipped(study.skipped)
     metrics = {"format": FORMAT, **held_out.metrics(evaluation), "skipped": study.skipped}
     methods = (
-        f"Up to {everyone} fold model(s) of the run {title} predicted each slide: those that had seen neither it nor its "
-        f"patient. Their probabilities, patch scores and validation thresholds were averaged. {study.data.describe()}."
+        f"Up to {everyone} fold model(s) of the run {title} predicted each slide: those that had seen neither it nor "
+        "its patient. Their probabilities, patch scores and validation thresholds were averaged. "
+        f"{study.data.describe()}."
     )
     write_report(held_out, metrics, f"Predictions of {title}", methods, study.notes, {}, columns["disagreement"])
     if study.experiment.settings.qupath:
