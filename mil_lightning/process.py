@@ -20,6 +20,7 @@ _HARMLESS = (
     ".*smaller than the logging interval",
     ".*`srun` command is available",
     ".*available but not used",
+    ".*have no `validation_step`",  # pretraining has none
 )
 
 

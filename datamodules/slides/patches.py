@@ -1,6 +1,7 @@
 """Cuts patches out of a slide, decoding each stored tile once."""
 
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 import cv2
@@ -56,14 +57,15 @@ def read_patches(
         pixels = pixels[: level.height - tile[1] * tile_height, : level.width - tile[0] * tile_width]
         return pixels if pixels.shape[2] == 3 else _over(pixels, fill)
 
-    def assemble(patch: int, out: np.ndarray) -> None:
+    def assemble(patch: int, tiles: list[Tile], out: np.ndarray) -> None:
         x, y = corners[patch].tolist()
         pieces, covered = [], 0
-        for column, row in tiles_of(patch):
+        for column, row in tiles:
             if (pixels := decoded[column, row]) is not None:
                 left, top = column * tile_width - x, row * tile_height - y
-                piece = pixels[max(-top, 0) : side - top, max(-left, 0) : side - left]
-                pieces.append((max(left, 0), max(top, 0), piece))
+                into_x, into_y = left * (left > 0), top * (top > 0)
+                piece = pixels[into_y - top : side - top, into_x - left : side - left]
+                pieces.append((into_x, into_y, piece))
                 covered += piece.shape[0] * piece.shape[1]
         canvas = out if side == size else np.empty((side, side, 3), np.uint8)
         if covered < side * side:
@@ -71,9 +73,9 @@ def read_patches(
         for left, top, piece in pieces:
             canvas[top : top + piece.shape[0], left : left + piece.shape[1]] = piece
         if side != size:
-            cv2.resize(canvas, (size, size), out, interpolation=cv2.INTER_AREA if side > size else cv2.INTER_LINEAR)
+            _resize(canvas, out)
 
-    last_use = {tile: patch for patch in range(len(coords)) for tile in tiles_of(patch)}
+    last_use = _last_uses(spans)
     decoded: dict[Tile, np.ndarray | None] = {}
     # Alone, a patch is copied while its tiles are in the CPU's cache. A pool needs more work at a time.
     at_once = 1 if parallel_map is map else batch_size
@@ -82,14 +84,34 @@ def read_patches(
         for offset in range(0, len(batch), at_once):
             outs = batch[offset : offset + at_once]
             patches = range(start + offset, start + offset + len(outs))
-            needed = dict.fromkeys(tile for patch in patches for tile in tiles_of(patch))
+            tiles = list(map(tiles_of, patches))
+            needed = dict.fromkeys(chain.from_iterable(tiles))
             new = [tile for tile in needed if tile not in decoded]
             decoded.update(zip(new, parallel_map(decode, new), strict=True))
-            list(parallel_map(assemble, patches, outs))
+            list(parallel_map(assemble, patches, tiles, outs))
             for tile in needed:
                 if last_use[tile] < patches.stop:
                     del decoded[tile]
         yield batch
+
+
+def _last_uses(spans: np.ndarray) -> np.ndarray:
+    """By tile column and row, the last patch that needs it."""
+    last = np.zeros(spans[:, 2:].max(0, initial=0), np.int32)
+    for step in np.ndindex(*(spans[:, 2:] - spans[:, :2]).max(0, initial=0)):
+        tiles = spans[:, :2] + step
+        patches = np.flatnonzero((tiles < spans[:, 2:]).all(1))
+        np.maximum.at(last, tuple(tiles[patches].T), patches.astype(np.int32))
+    return last
+
+
+def _resize(image: np.ndarray, out: np.ndarray) -> None:
+    """Averages areas. OpenCV is fast at that only for whole factors, so a small step in size comes first."""
+    size = len(out)
+    whole = -(-len(image) // size) * size
+    if whole != len(image):
+        image = cv2.resize(image, (whole, whole), interpolation=cv2.INTER_LINEAR)
+    cv2.resize(image, (size, size), out, interpolation=cv2.INTER_AREA)
 
 
 def _over(rgba: np.ndarray, fill: Colour) -> np.ndarray:

@@ -56,6 +56,14 @@ def test_scattered_patches_equal_slices_and_edges_are_filled(tmp_path, layout):
         np.testing.assert_array_equal(read(path, coords, 150, batch_size=7, parallel_map=pool.map), expected)
 
 
+@pytest.mark.parametrize("extent", [100, 179, 253, 256, 400])
+def test_resampling_follows_area_averaging(tmp_path, extent):
+    image = cv2.GaussianBlur(NOISE, (0, 0), 1)
+    tifffile.imwrite(tmp_path / "a.tif", image, tile=(256, 256))
+    expected = np.asarray(Image.fromarray(image[50 : 50 + extent, 70 : 70 + extent]).resize((128, 128), Image.BILINEAR))
+    assert np.abs(read(tmp_path / "a.tif", [(70, 50)], extent, 128)[0] - expected.astype(int)).mean() < 2.5
+
+
 def test_each_tile_is_decoded_once(tmp_path):
     write_pyramid(tmp_path / "a.tif", NOISE, 0.5, tile=240)
     decoded = Counter()
