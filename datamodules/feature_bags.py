@@ -95,7 +95,7 @@ class FeatureBags(BagData):
 
     def describe(self) -> str:
         scale = f"{self.tiling.mpp} mpp" if self.tiling.mpp else "native size"
-        return f"Patches of {self.tiling.patch_size} px at {scale}; {' + '.join(e.name for e in self.encoders)}"
+        return f"Patches of {self.tiling.patch_size} px at {scale}; {' + '.join(e.title for e in self.encoders)}"
 
     def require_files(self, slides: Sequence[Slide]) -> None:
         if absent := [slide.slide_id for slide in slides if slide.path is None]:
@@ -131,7 +131,7 @@ class FeatureBags(BagData):
                     s.slide_id for s in slides if s.fingerprint in files or s.patient_id.casefold() in patients
                 ]:
                     raise UserError(
-                        f"The encoder {encoder.name} was trained on these test slides or their patients: "
+                        f"The encoder {encoder.title} was trained on these test slides or their patients: "
                         f"{listing(leaked)}. Test on others, or use an encoder that has not seen them."
                     )
 

@@ -63,6 +63,11 @@ class TimmEncoder(PatchFunction):
     def file(self) -> Path | None:
         return None if self.weights in ("pretrained", "random") else Path(self.weights).expanduser()
 
+    @property
+    def title(self) -> str:
+        weights = self.copy_of["weights"] if self.copy_of else self.weights
+        return self.name if weights == "pretrained" else f"{self.name.split('.')[0]} (weights: {weights})"
+
     @cached_property
     def arguments(self) -> dict[str, Any]:
         """What rebuilds this encoder, given its weights."""

@@ -48,6 +48,11 @@ class PatchFunction(ABC):
     columns: tuple[str, ...] = ()
     """The name of each value in a row, for a function that is listed under `extras`."""
 
+    @property
+    def title(self) -> str:
+        """For messages and the methods paragraph."""
+        return self.name
+
     @abstractmethod
     def settings(self, center: str) -> dict[str, Any]:
         """Everything that decides the rows of a slide from this center. The store is keyed by it."""

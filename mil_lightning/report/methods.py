@@ -64,7 +64,7 @@ def _features(data: FeatureBags) -> str:
     scale = f"{tiling.mpp} µm per pixel" if tiling.mpp else "native resolution"
     return (
         f"Tissue was cut into patches of {tiling.patch_size} px at {scale} ({tiling.overlap:.0%} overlap, at least "
-        f"{tiling.min_tissue:.0%} tissue), which were encoded by {' and '.join(e.name for e in data.encoders)}."
+        f"{tiling.min_tissue:.0%} tissue), which were encoded by {' and '.join(e.title for e in data.encoders)}."
     )
 
 

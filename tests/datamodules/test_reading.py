@@ -60,7 +60,7 @@ def test_scattered_patches_equal_slices_and_edges_are_filled(tmp_path, layout):
 def test_resampling_follows_area_averaging(tmp_path, extent):
     image = cv2.GaussianBlur(NOISE, (0, 0), 1)
     tifffile.imwrite(tmp_path / "a.tif", image, tile=(256, 256))
-    expected = np.asarray(Image.fromarray(image[50 : 50 + extent, 70 : 70 + extent]).resize((128, 128), Image.BILINEAR))
+    expected = cv2.resize(image[50 : 50 + extent, 70 : 70 + extent], (128, 128), interpolation=cv2.INTER_AREA)
     assert np.abs(read(tmp_path / "a.tif", [(70, 50)], extent, 128)[0] - expected.astype(int)).mean() < 2.5
 
 
