@@ -6,12 +6,14 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from unicodedata import normalize
 from zipfile import BadZipFile
 
 from datamodules.errors import UserError, listing
 
 MAX_SHEET_BYTES = 100_000_000
 _ROWS_ABOVE_HEADER = 50
+_INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1f\u00ad\u200b\u2060\ufeff]")
 
 
 def column_key(name: str) -> str:
@@ -94,4 +96,5 @@ def _readings(path: Path) -> Iterator[list[list[str]]]:
 
 
 def _clean(cell: object) -> str:
-    return "" if cell is None else " ".join(str(cell).split())
+    """Without what a reader cannot see: stray spaces, control characters and other encodings of one accent."""
+    return "" if cell is None else " ".join(_INVISIBLE.sub("", normalize("NFC", str(cell))).split())

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from difflib import SequenceMatcher
 from itertools import combinations
+from unicodedata import normalize
 
 
 def one_spelling(names: Iterable[str]) -> dict[str, str]:
@@ -20,7 +21,9 @@ def likely_typos(names: Iterable[str]) -> list[tuple[str, str]]:
 
 
 def _alike(first: str, second: str) -> bool:
-    words, others = (re.split(r"(?<=\w)[\s_-]+(?=\w)", name.casefold()) for name in (first, second))
+    words, others = (
+        re.split(r"(?<=\w)[\s_-]+(?=\w)", normalize("NFKC", name).casefold().rstrip(".,;:")) for name in (first, second)
+    )
     if "".join(words) == "".join(others):
         return True
     return len(words) == len(others) and all(

@@ -12,6 +12,7 @@ from datamodules.slides.reader import Reader
 Colour = tuple[int, int, int]
 Tile = tuple[int, int]
 Map = Callable[..., Iterator[Any]]
+_DECODED_AT_ONCE = 2**28  # bytes; one strip of a wide slide has tens of megabytes
 
 
 def read_patches(
@@ -78,7 +79,8 @@ def read_patches(
     last_use = _last_uses(spans)
     decoded: dict[Tile, np.ndarray | None] = {}
     # Alone, a patch is copied while its tiles are in the CPU's cache. A pool needs more work at a time.
-    at_once = 1 if parallel_map is map else batch_size
+    patch_bytes = 3 * tile_width * tile_height * int((spans[:, 2:] - spans[:, :2]).prod(1).max(initial=1))
+    at_once = 1 if parallel_map is map else max(1, min(batch_size, _DECODED_AT_ONCE // patch_bytes))
     for start in range(0, len(coords), batch_size):
         batch = np.empty((min(batch_size, len(coords) - start), size, size, 3), np.uint8)
         for offset in range(0, len(batch), at_once):

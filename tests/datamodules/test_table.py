@@ -38,6 +38,7 @@ def summary(roster):
         "My study, 2026\n\n" + CLEAN.replace("\n", "\n,,,\n"),
         CLEAN.replace(",", " , ").replace("slide_id", "Slide ID").replace("label", "LABEL"),
         CLEAN.replace("a.1,", "A.1.svs,").replace("patient_id", "case_id"),
+        CLEAN.replace("a.1,tumor,01", "a.1,tumor\x00,\u200b01\u00a0"),
         CLEAN + "007,Tumor,01,0.25\n",
     ],
 )
@@ -60,6 +61,7 @@ def test_xlsx_is_read_from_the_worksheet_with_the_header(root):
     [
         (CLEAN + "007,normal,01,0.25\n", "row 6: 007 is listed before"),
         (CLEAN.replace("a.1,tumor", "a.1,tumour"), "tumor / tumour"),
+        (CLEAN.replace("a.1,tumor", "a.1,tumor."), "tumor / tumor."),
         (CLEAN.replace("a.1,tumor", "a.1,0.37"), "row 4: the label 0.37 is continuous"),
         (CLEAN.replace("0.25", "1000"), "row 2: the mpp is '1000'"),
         (CLEAN.replace("0.25", "0,25"), "row 2 has more cells"),
@@ -71,6 +73,11 @@ def test_xlsx_is_read_from_the_worksheet_with_the_header(root):
 def test_faults_are_named_with_their_place(root, text, message):
     with pytest.raises(UserError, match=f"labels.csv.*{message}"):
         read(root, text)
+
+
+def test_an_accent_is_one_patient_however_it_is_encoded(root):
+    roster = read(root, "slide_id,label,patient_id\n007,a,Ren\u00e9\na.1,b,Rene\u0301\n")
+    assert {slide.patient_id for slide in roster.slides} == {"Ren\u00e9"}
 
 
 def test_mapped_columns_and_notes(root):

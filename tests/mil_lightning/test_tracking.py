@@ -1,19 +1,26 @@
 import json
 import os
+import struct
 
 import pytest
 from wandb.proto import wandb_internal_pb2
-from wandb.sdk.internal.datastore import DataStore
 
 from mil_lightning import Results
 from tests.helpers import command, experiment_file, read_rows, spy
 
 
 def records(path):
-    store = DataStore()
-    store.open_for_scan(str(path))
-    while data := store.scan_data():
-        yield wandb_internal_pb2.Record.FromString(data)
+    """W&B writes LevelDB's log format: blocks of 32 KB, in which a record may be cut into parts."""
+    content, at, record = path.read_bytes(), 7, b""
+    while at + 7 <= len(content):
+        length, kind = struct.unpack_from("<4xHB", content, at)
+        if at + 7 + length > len(content):
+            return  # the killed run's last record
+        record += content[at + 7 : (at := at + 7 + length)]
+        if kind in (1, 4):
+            yield wandb_internal_pb2.Record.FromString(record)
+            record = b""
+        at += -at % 32768 if -at % 32768 < 7 else 0
 
 
 def test_aurocs_can_be_read_back_from_offline_runs_and_ids_stay_local(painted, tmp_path):

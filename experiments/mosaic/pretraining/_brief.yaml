@@ -1,4 +1,5 @@
 # A few minutes on a CPU, from random weights. It shows that a method learns; it makes no good encoder.
+# Colour is jittered lightly: so short a run cannot make up for unlearning it.
 __include__: ../_cohort.yaml
 data:
   class_path: datamodules.PatchViews
