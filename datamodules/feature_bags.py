@@ -28,7 +28,7 @@ from datamodules.slides.reader import plausible_mpp
 from datamodules.slides.tiling import Grid, Tiling
 from datamodules.threads import granted_cores
 
-_NOTABLE_SCALE = 1.25
+NOTABLE_SCALE = 1.25
 
 
 class FeatureBags(BagData):
@@ -71,6 +71,8 @@ class FeatureBags(BagData):
         return self.store.entry(slide, self.tiling, asks_full_precision(self.precision))
 
     def identify(self, slides: Sequence[Slide]) -> tuple[list[Slide], Skipped]:
+        if any(slide.downsample != 1 and (self.tiling.mpp or slide.downsample <= 0) for slide in slides):
+            raise UserError("A cohort's downsample must be above 0, and needs data.tiling.mpp: null.")
         headers, skipped = Catalog(self.store.root).headers(slides)
         known = [
             replace(
@@ -101,14 +103,20 @@ class FeatureBags(BagData):
         if absent := [slide.slide_id for slide in slides if slide.path is None]:
             raise UserError(f"Training an encoder reads the slides, and these are not at hand: {listing(absent)}.")
 
+    def native_mpp(self, slides: Sequence[Slide]) -> float | None:
+        """The one scale at which native tiling reads these slides, if all state it."""
+        scales = [(slide.mpp or 0) * slide.downsample for slide in slides]
+        is_one = self.tiling.mpp is None and max(scales) < NOTABLE_SCALE * min(scales)
+        return float(np.median(scales)) if is_one else None
+
     def remarks(self, slides: Sequence[Slide]) -> list[str]:
         scales = {slide.slide_id: slide.mpp for slide in slides if slide.mpp}
         if self.tiling.mpp is None:
             read_at = [slide.mpp * slide.downsample for slide in slides if slide.mpp]
             low, high = min(read_at, default=1), max(read_at, default=1)
             mixed = f"Slides range from {low:.3g} to {high:.3g} mpp and are read as they are. Set data.tiling.mpp."
-            return [mixed] if high > _NOTABLE_SCALE * low else []
-        coarse = [name for name, mpp in scales.items() if mpp > _NOTABLE_SCALE * self.tiling.mpp]
+            return [mixed] if high > NOTABLE_SCALE * low else []
+        coarse = [name for name, mpp in scales.items() if mpp > NOTABLE_SCALE * self.tiling.mpp]
         return [f"These slides are coarser than {self.tiling.mpp} mpp, and are enlarged: {listing(coarse)}."] * bool(
             coarse
         )

@@ -40,7 +40,9 @@ class Task:
         if positive is not None and (multilabel or len(names) > 2):
             raise UserError(f"cohort.positive is for two classes, and the labels hold: {listing(names)}.")
         if multilabel:
-            return cls("multilabel", tuple(name for name in names if not means_negative(name)))
+            # A negative name stands for no label, unless it is used beside others as any class is.
+            combined = {name for label in label_sets if len(label) > 1 for name in label}
+            return cls("multilabel", tuple(name for name in names if name in combined or not means_negative(name)))
         negatives = [name for name in names if means_negative(name)]
         if len(names) > 2:
             return cls("multiclass", tuple(names), negatives[0] if len(negatives) == 1 else None)

@@ -184,13 +184,16 @@ class Experiment:
 
     def differences(self, other: "Experiment") -> list[str]:
         """The settings by which two experiments would learn different things."""
-        ignored = _INCIDENTAL if self.pretrains else _INCIDENTAL | {"batch_size"}
-        mine, theirs = (dict(_leaves(experiment.plain(), ignored)) for experiment in (self, other))
-        return [
-            f"{key}: {theirs.get(key)} there, {mine.get(key)} here"
-            for key in sorted(mine | theirs)
-            if mine.get(key) != theirs.get(key)
-        ]
+        return differences(self.plain(), other.plain(), set() if self.pretrains else {"batch_size"})
+
+
+def differences(here: dict[str, Any], there: dict[str, Any], also_ignored: set[str]) -> list[str]:
+    mine, theirs = (dict(_leaves(settings, _INCIDENTAL | also_ignored)) for settings in (here, there))
+    return [
+        f"{key}: {theirs.get(key)} there, {mine.get(key)} here"
+        for key in sorted(mine | theirs)
+        if mine.get(key) != theirs.get(key)
+    ]
 
 
 def _leaves(settings: dict[str, Any], ignored: set[str], prefix: str = "") -> Iterator[tuple[str, Any]]:

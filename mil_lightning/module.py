@@ -167,7 +167,10 @@ class Mil(LightningModule):
             start = 0
             for slide_id, count in bag.slides.items():
                 rows = slice(start, start := start + count)
-                predictions[slide_id] = Prediction(probabilities, scores[rows], {k: v[rows] for k, v in maps.items()})
+                # An even share of a patient's attention becomes an even share of each slide's.
+                scale = np.float32(len(scores) / count if self.aggregator.score_kind == "attention" else 1)
+                own_maps = {name: scale * values[rows] for name, values in maps.items()}
+                predictions[slide_id] = Prediction(probabilities, scale * scores[rows], own_maps)
         return predictions
 
     def parameter_groups(self) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ from datamodules.cohorts.cohort import Cohort, Roster, Slide
 from datamodules.cohorts.folders import FileIndex, as_folders
 from datamodules.errors import UserError, listing
 from datamodules.features.foreign import FEATURE_SUFFIXES, NO_BAGS
-from datamodules.slides.reader import SLIDE_SUFFIXES
+from datamodules.slides.reader import SLIDE_SUFFIXES, given_mpp
 
 
 class SlideFiles(Cohort):
@@ -29,7 +29,7 @@ class SlideFiles(Cohort):
         are_features: bool = False,
     ) -> None:
         self.paths, self.are_features = as_folders(paths, Path()), are_features
-        self.mpp, self.center, self.downsample = mpp, str(center), float(downsample)
+        self.mpp, self.center, self.downsample = given_mpp(mpp), str(center), float(downsample)
 
     def read(self) -> Roster:
         suffixes = FEATURE_SUFFIXES if self.are_features else SLIDE_SUFFIXES

@@ -10,7 +10,7 @@ from datamodules.cohorts.sheet import Row, Sheet, column_key, read_sheet
 from datamodules.cohorts.spelling import likely_typos
 from datamodules.errors import UserError, listing
 from datamodules.slides.outlines import OUTLINE_SUFFIXES, Outlines
-from datamodules.slides.reader import MPP_RANGE, SLIDE_SUFFIXES, plausible_mpp
+from datamodules.slides.reader import SLIDE_SUFFIXES, given_mpp
 
 MAX_CLASSES = 100
 _BLANKS = {"", "na", "n/a", "#n/a", "nan", "null", "?"}
@@ -77,7 +77,7 @@ class Table(Cohort):
         self.columns = columns or Columns()
         self.positive = None if positive is None else str(positive)
         self.classes = None if classes is None else {str(name).casefold() for name in classes}
-        self.mpp = None if mpp is None else _parse_mpp(str(mpp), "cohort.mpp")
+        self.mpp = given_mpp(mpp)
         self.center, self.downsample = str(center), float(downsample)
 
     def read(self) -> Roster:
@@ -145,7 +145,7 @@ class Table(Cohort):
             split=_SPLITS[split],
             path=path,
             folders=self.slide_folders,
-            mpp=None if mpp.casefold() in _BLANKS else _parse_mpp(mpp, row.place),
+            mpp=None if mpp.casefold() in _BLANKS else given_mpp(mpp, row.place),
             fallback_mpp=self.mpp,
             downsample=self.downsample,
             outlines=Outlines(outline, groups=self.outline_groups) if outline else None,
@@ -176,10 +176,3 @@ def _parse_labels(text: str, place: str) -> tuple[str, ...]:
     if re.fullmatch(r"[+-]?\d*[.,]\d+([eE][+-]?\d+)?", text):
         raise UserError(f"{place}: the label {text} is continuous, and only classes can be learned. Bin the values.")
     return tuple(name.strip() for name in text.split("|") if name.strip())
-
-
-def _parse_mpp(text: str, place: str) -> float:
-    number = text.replace(",", ".")
-    if re.fullmatch(r"\d*\.?\d+([eE][+-]?\d+)?", number) and (mpp := plausible_mpp(float(number))):
-        return mpp
-    raise UserError(f"{place}: the mpp is {text!r}, not a number from {MPP_RANGE[0]} to {MPP_RANGE[1]}.")

@@ -7,6 +7,7 @@ from datamodules.cohorts.cohort import Cohort, Roster, Slide, count_note
 from datamodules.cohorts.folders import FileIndex
 from datamodules.cohorts.sheet import read_table_cells
 from datamodules.errors import UserError, listing
+from datamodules.slides.reader import given_mpp
 
 _SLIDES = 1053
 _BARCODE = re.compile(
@@ -36,7 +37,7 @@ class TcgaNsclc(Cohort):
         self, root: str, labels: str | None = None, group_by_site: bool = False, mpp: float | None = None
     ) -> None:
         self.root, self.labels = Path(root).expanduser().absolute(), labels
-        self.group_by_site, self.mpp = group_by_site, mpp
+        self.group_by_site, self.mpp = group_by_site, given_mpp(mpp)
 
     def read(self) -> Roster:
         files = FileIndex([self.root], [".svs"])

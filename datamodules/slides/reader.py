@@ -1,5 +1,6 @@
 """The small interface behind which every slide format is read: levels made of tiles."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from datamodules.errors import UnusableSlide
+from datamodules.errors import UnusableSlide, UserError
 
 TIFF_SUFFIXES = (".ome.tiff", ".ome.tif", ".svs", ".tiff", ".tif", ".btf", ".ndpi")
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
@@ -26,6 +27,16 @@ _LEVEL_TOLERANCE = 1.02
 def plausible_mpp(mpp: float | str | None) -> float | None:
     """Resolution tags often hold a screen's dpi or another unit. Such a value counts as missing."""
     return float(mpp) if mpp is not None and MPP_RANGE[0] <= float(mpp) <= MPP_RANGE[1] else None
+
+
+def given_mpp(typed: float | str | None, place: str = "cohort.mpp") -> float | None:
+    """A value from the user, who hears of it if it is not plausible."""
+    if typed is None:
+        return None
+    number = str(typed).replace(",", ".")
+    if re.fullmatch(r"\d*\.?\d+([eE][+-]?\d+)?", number) and (mpp := plausible_mpp(number)):
+        return mpp
+    raise UserError(f"{place}: the mpp is '{typed}', not a number from {MPP_RANGE[0]} to {MPP_RANGE[1]}.")
 
 
 @dataclass(frozen=True)

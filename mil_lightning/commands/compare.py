@@ -62,7 +62,7 @@ def _row(name: str, method: Method, reference: Method | None) -> Row:
     row["slide_low"], row["slide_high"] = interval(method.resampled) or (None, None)
     if reference is not None:
         row |= dict.fromkeys(("difference", "difference_low", "difference_high", "p"))
-        if method is not reference and (bounds := interval(differences := method.differences(reference))):
+        if method is not reference and (bounds := interval(differences := method.minus(reference))):
             row["difference"] = float(np.mean(method.values("slide")) - np.mean(reference.values("slide")))
             row["difference_low"], row["difference_high"], row["p"] = *bounds, p_value(differences)
     return row

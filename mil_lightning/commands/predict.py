@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from datamodules import Slide, Table, Task, UserError
 from datamodules.errors import listing
+from datamodules.feature_bags import NOTABLE_SCALE
 from datamodules.files import write_csv, write_json
 from datamodules.task import means_negative
 from mil_lightning.ensemble import Ensemble, Verdict, carried_encoders
@@ -47,7 +48,7 @@ def predict(
     """
     source, folder = RunFolder(Path(run).expanduser()), RunFolder(Path(output).expanduser())
     title = source.read_record()["name"]
-    if "folds" not in Results(source.path).metrics:
+    if "folds" not in (trained := Results(source.path).metrics):
         raise UserError(
             f"{source.path} is a pretraining run, which predicts nothing. List its encoder in an experiment."
         )
@@ -59,6 +60,7 @@ def predict(
     ensemble = Ensemble(source, experiment, study.data)
     study.task = task = ensemble.task
     study.identified = [replace(slide, labels=_known_labels(slide, task)) for slide in study.identified]
+    _match_scale(study, trained.get("native_mpp"))
     study.check_outlines()
     with folder.locked():
         study.prepare()
@@ -112,6 +114,18 @@ class NewSlides(Table):
     """A sheet whose label column is optional."""
 
     needs_labels = False
+
+
+def _match_scale(study: Study, trained_at: float | None) -> None:
+    """A model that read native pixels of one known size gets that size from other scanners too."""
+    rescaled = []
+    for index, slide in enumerate(study.identified):
+        factor = trained_at / slide.mpp if trained_at and slide.mpp and slide.downsample == 1 else 1
+        if max(factor, 1 / factor) > NOTABLE_SCALE:
+            study.identified[index] = replace(slide, downsample=factor)
+            rescaled.append(slide.slide_id)
+    if rescaled:
+        study.notes.append(f"These slides are resampled to the model's {trained_at:.3g} mpp: {listing(rescaled)}.")
 
 
 def _known_labels(slide: Slide, task: Task) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from datamodules import FeatureBags
 from datamodules.features.catalog import fingerprint
 from datamodules.files import digest, read_json, write_json
 from datamodules.splits import Fold
@@ -97,6 +98,7 @@ def _finish(study: Study, folder: RunFolder, folds: list[Fold], scored: str) -> 
     held_out = HeldOut(task, slides, cases, patients, folder, study.data)
     folder.save_predictions(list(zip(slides, cases.folds.tolist(), cases.probabilities.tolist(), strict=True)), task)
     metrics = {"format": FORMAT, **held_out.metrics(evaluation), "skipped": study.skipped, "scored": scored}
+    metrics["native_mpp"] = study.data.native_mpp(study.slides) if isinstance(study.data, FeatureBags) else None
     for name, result in results.items():
         metrics["folds"][name] |= {"epoch": result.epoch, "thresholds": thresholds[name]}
     write_report(

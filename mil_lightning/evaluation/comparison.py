@@ -11,7 +11,9 @@ import numpy as np
 from datamodules import Task, UserError
 from datamodules.errors import listing
 from mil_lightning.evaluation.auroc import auroc, resamples
+from mil_lightning.experiment import differences
 from mil_lightning.results import Results
+from mil_lightning.run_folder import RunFolder
 
 _RESAMPLES = 2000
 
@@ -22,6 +24,12 @@ class Method:
 
     folder: Path
     runs: list[Results]
+
+    def __post_init__(self) -> None:
+        configs = [files.read_config() for run in self.runs if (files := RunFolder(run.folder)).config.exists()]
+        for other in configs[1:]:
+            if changes := differences(configs[0], other, {"seed_everything", "batch_size"}):
+                raise UserError(f"The seeds in {self.folder} are not one experiment. What differs: {listing(changes)}.")
 
     def values(self, level: str) -> list[float]:
         return [value for run in self.runs if (value := run.metrics[level]["auroc"]) is not None]
@@ -50,7 +58,7 @@ class Method:
             [np.mean([auroc(*column, weights) for column in columns], 0) for weights in resamples(patients, _RESAMPLES)]
         )
 
-    def differences(self, other: "Method") -> np.ndarray:
+    def minus(self, other: "Method") -> np.ndarray:
         if self.test_set != other.test_set:
             apart = sorted({row[0] for row in set(self.test_set) ^ set(other.test_set)})
             raise UserError(
@@ -73,7 +81,7 @@ def find_methods(folders: Sequence[str | Path]) -> list[Method]:
     return [Method(folder, list(seeds.values())) for folder, seeds in runs.items()]
 
 
-def p_value(differences: np.ndarray) -> float:
+def p_value(resampled: np.ndarray) -> float:
     """Two-sided: how often resampling puts the difference on the other side of zero."""
-    defined = differences[~np.isnan(differences)]
+    defined = resampled[~np.isnan(resampled)]
     return min(1.0, 2 * (1 + min((defined <= 0).sum(), (defined >= 0).sum())) / (1 + len(defined)))

@@ -66,7 +66,8 @@ class Validation(Callback):
             "val/patch_auroc": score_patches(patches, task, 0)["auroc"],
         }
         module.log_dict({name: value for name, value in metrics.items() if value is not None}, batch_size=1)
-        self.history.append({"epoch": len(self.history) + 1, "stage": self.stage, **metrics})
+        earlier = max((entry["epoch"] for entry in self.history if entry["stage"] != self.stage), default=0)
+        self.history.append({"epoch": (epoch := earlier + trainer.current_epoch + 1), "stage": self.stage, **metrics})
         if trainer.is_global_zero:
             self.tracker.log_epoch(self.history[-1])
         merit = {"auroc": float(np.nan_to_num(aurocs).mean()), "loss": -loss, "last": 0.0}[module.select]
@@ -74,7 +75,6 @@ class Validation(Callback):
         tolerance = 1 / len(slides) if module.select == "auroc" else 0
         peak = max(merit, self.best.get("peak", merit))
         if merit >= peak - tolerance:
-            epoch = len(self.history)
             self.best = {"epoch": epoch, "peak": peak, "probabilities": probabilities, "weights": weights_of(module)}
 
     def state_dict(self) -> dict[str, Any]:

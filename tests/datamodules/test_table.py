@@ -117,6 +117,7 @@ def test_distinct_classes_are_no_typos():
         (["cancer", "normal"], None, Task("binary", ("normal", "cancer"), "normal")),
         (["CE", "LAA"], "ce", Task("binary", ("LAA", "CE"), "LAA")),
         (["10", "2", "0"], None, Task("multiclass", ("0", "2", "10"), "0")),
+        (["non-keratinizing|solid", "solid"], None, Task("multilabel", ("non-keratinizing", "solid"))),
         (["G3|G4", "G5", "none"], None, Task("multilabel", ("G3", "G4", "G5"))),
     ],
 )

@@ -36,5 +36,8 @@ def test_several_experiments_and_seeds_share_features_and_are_compared(painted, 
     assert [mean["difference_low"], mean["difference_high"]] == pytest.approx(np.percentile(differences, [2.5, 97.5]))
     assert r"=mean\_\&\textbar{}" in (tmp_path / "table" / "comparison.tex").read_text()
     assert r"=mean\_\&\|" in (tmp_path / "table" / "comparison.md").read_text()
+    with pytest.raises(UserError, match=r"not one experiment.*max_epochs"):
+        other = run(tmp_path / "vino.yaml", {"trainer.max_epochs": 1, "output": tmp_path / "run" / "vino" / "seed_9"})
+        compare([other.folder.parent], tmp_path / "table")
     with pytest.raises(UserError, match="cannot be paired"):
         compare([finished.folder], tmp_path / "table", against=runs[0].folder)

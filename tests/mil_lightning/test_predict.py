@@ -8,9 +8,10 @@ from safetensors.torch import save_file
 
 from datamodules import SyntheticLesions, TimmEncoder, UserError
 from datamodules.slides.drawings import qupath_shapes
+from datamodules.synthetic.painting import write_pyramid
 from mil_lightning import predict, run
 from mil_lightning.run_folder import RunFolder
-from tests.helpers import command, experiment_file, read_rows, write_rows
+from tests.helpers import PINK, canvas, command, experiment_file, read_rows, write_rows
 
 TILING = {"patch_size": 40, "mpp": 0.7, "overlap": 0.25, "min_tissue": 0.6}
 
@@ -75,3 +76,12 @@ def test_training_slides_are_named_and_not_scored(cohort, tmp_path):
     )
     with pytest.raises(UserError, match="holds a training run"):
         predict(trained.folder, cohort / "slides", trained.folder)
+
+
+def test_a_model_of_native_pixels_gets_its_scale_from_another_scanner(painted, tmp_path):
+    trained = run(experiment_file(tmp_path, painted), {"data.tiling.mpp": None})
+    write_pyramid(tmp_path / "fine.tif", canvas(512, (PINK, 0, 0, 256, 256)), 0.25)
+    assert (
+        len(RunFolder(predict(trained.folder, tmp_path / "fine.tif", tmp_path / "new").folder).patches("fine").scores)
+        == 16
+    )
