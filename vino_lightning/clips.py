@@ -14,6 +14,8 @@ class Clips:
     """Each patch's clip."""
     slot: Tensor
     """Each patch's place among all K × T."""
+    members: Tensor
+    """K × T, the patch in each place. An empty place repeats patch 0."""
     filled: Tensor
     """K × T, true where a place holds a patch."""
 
@@ -22,9 +24,9 @@ class Clips:
         """Patches with the same key share a clip."""
         _, clip, sizes = keys.unique(return_inverse=True, return_counts=True)
         filled = torch.arange(int(sizes.max()), device=keys.device) < sizes[:, None]
-        slot = torch.empty_like(clip)
-        slot[clip.argsort(stable=True)] = filled.flatten().nonzero()[:, 0]
-        return cls(clip, slot, filled)
+        order, slot = clip.argsort(stable=True), torch.empty_like(clip)
+        slot[order] = filled.flatten().nonzero()[:, 0]
+        return cls(clip, slot, clip.new_zeros(filled.shape).masked_scatter_(filled, order), filled)
 
     @classmethod
     def spatial(cls, cells: Tensor, side: int, shift: Tensor) -> "Clips":
@@ -32,10 +34,10 @@ class Clips:
         squares = (cells + shift.to(cells.device)) // side
         return cls.from_keys(squares[:, 1] * 2**31 + squares[:, 0])
 
-    def pack(self, patches: Tensor) -> Tensor:
-        """N × D to K × T × D."""
-        places = patches.new_zeros(self.filled.numel(), patches.shape[1])
-        return places.index_copy_(0, self.slot, patches).unflatten(0, self.filled.shape)
+    def pack(self, patches: Tensor, part: slice = slice(None)) -> Tensor:
+        """N × D to K × T × D, for some of the clips."""
+        members = self.members[part]
+        return patches.index_select(0, members.flatten()).unflatten(0, members.shape)
 
     def unpack(self, packed: Tensor) -> Tensor:
         """K × T × D to N × D."""

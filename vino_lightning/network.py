@@ -12,6 +12,9 @@ from vino_lightning.branches import BagBranch, InstanceBranch, evidence
 from vino_lightning.clips import Clips
 from vino_lightning.transformer import ClipTransformer
 
+# In evaluation, so that the work stays in a CPU's cache.
+_CLIPS_AT_ONCE = 64
+
 
 class VinoNetwork(Aggregator):
     """Clips of patches, a token per class and clip, and a bag branch and an instance branch on top.
@@ -58,7 +61,8 @@ class VinoNetwork(Aggregator):
 
     def forward(self, bag: Bag) -> Output:
         patches = self.embed(bag.features)
-        views = [self._view(patches, self._clips(bag, view)) for view in range(1 if self.training else self.views)]
+        projected, count = self.transformer.project(patches), 1 if self.training else self.views
+        views = [self._view(patches, projected, self._clips(bag, view)) for view in range(count)]
         slide, clip, instance, affinity = (torch.stack(parts).mean(0) for parts in zip(*views, strict=True))
         blended = torch.lerp(instance.float(), clip.float(), self.blend)
         return self.from_findings(slide, blended, {"instance": instance, "affinity": affinity, "clip": clip})
@@ -73,14 +77,23 @@ class VinoNetwork(Aggregator):
             return Clips.spatial(cells, side, torch.randint(side, (2,)))
         return Clips.spatial(cells, side, torch.tensor([view, view + view // side]) % side)
 
-    def _view(self, patches: Tensor, clips: Clips) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def _view(self, patches: Tensor, projected: Tensor, clips: Clips) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Evidence for each finding: of the slide, and per patch of its clip, the instance head and the affinity."""
-        tokens, contextual = self.transformer(clips.pack(patches), clips.filled)
+        count = len(clips.filled)
+        step = count if self.training or not patches.is_cpu else _CLIPS_AT_ONCE
+        parts = []
+        for part in (slice(start, start + step) for start in range(0, count, step)):
+            tokens, contextual = self.transformer(
+                clips.pack(patches, part), clips.pack(projected, part), clips.filled[part]
+            )
+            # A copy, since the view would keep the whole part in memory.
+            parts.append((tokens.contiguous(), self.instance_branch(contextual), contextual @ tokens.mT))
+        tokens, instance, products = map(torch.cat, zip(*parts, strict=True))
         clip = evidence(self.bag_branch(tokens), self.task).index_select(0, clips.clip)
         # Pooled over patches, so that a sliver of a clip at the tissue's edge counts less than a whole one.
         slide = log_mean_exp(clip) if self.pooling == "scores" else evidence(self.bag_branch(tokens.mean(0)), self.task)
-        affinity = evidence(clips.unpack(contextual @ tokens.mT) / tokens.shape[-1] ** 0.5, self.task)
-        return slide, clip, clips.unpack(self.instance_branch(contextual)), affinity
+        affinity = evidence(clips.unpack(products) / tokens.shape[-1] ** 0.5, self.task)
+        return slide, clip, clips.unpack(instance), affinity
 
     def losses(self, output: Output, target: Tensor) -> dict[str, Tensor]:
         internals, present = output.internals, target[self.task.findings]

@@ -18,12 +18,19 @@ class ClipTransformer(nn.Module):
         self.dropout = Dropout(dropout)
         self.out_norm = nn.LayerNorm(width)
 
-    def forward(self, clips: Tensor, filled: Tensor) -> tuple[Tensor, Tensor]:
-        """K × T × D patches in; K × classes × D clip tokens and K × T × D contextual features out."""
+    def project(self, items: Tensor) -> Tensor:
+        """Each item's query, key and value. They do not depend on its clip, so all views share them."""
+        return F.linear(self.norm(items), self.attention.in_proj_weight, self.attention.in_proj_bias)
+
+    def forward(self, clips: Tensor, projected: Tensor, filled: Tensor) -> tuple[Tensor, Tensor]:
+        """K × T × D patches and their projections in; K × classes × D tokens and K × T × D contextual features out."""
         classes = len(self.tokens)
-        sequence = torch.cat([self.tokens.expand(len(clips), -1, -1), clips], 1)
-        normed = self.norm(sequence)
-        empty = F.pad(~filled, (classes, 0))
-        mixed, _ = self.attention(normed, normed, normed, key_padding_mask=empty, need_weights=False)
-        sequence = self.out_norm(sequence + self.dropout(mixed))
+        sequence, parts = (
+            torch.cat([tokens.expand(len(clips), -1, -1), patches], 1)
+            for tokens, patches in ((self.tokens, clips), (self.project(self.tokens), projected))
+        )
+        queries, keys, values = parts.unflatten(2, (3, self.attention.num_heads, -1)).permute(2, 0, 3, 1, 4)
+        present = F.pad(filled, (classes, 0), value=True)[:, None, None]
+        mixed = F.scaled_dot_product_attention(queries, keys, values, present).transpose(1, 2).flatten(2)
+        sequence = self.out_norm(sequence + self.dropout(self.attention.out_proj(mixed)))
         return sequence[:, :classes], sequence[:, classes:]

@@ -24,14 +24,15 @@ def test_spatial_clips_are_squares_of_neighbours():
 
 
 def test_the_paper_form_equals_its_equations_clip_by_clip():
-    model, bag = network(**PAPER), random_bag(23)
+    model, bag = network(**PAPER), random_bag(323)
     patches, keys = model.embed(bag.features), (bag.cells // 2) @ torch.tensor([1, 100])
-    tokens, scores = [], torch.zeros(23)
+    tokens, scores = [], torch.zeros(323)
     for key in keys.unique():
-        members = patches[keys == key][None]
-        token, contextual = model.transformer(members, torch.ones(members.shape[:2], dtype=torch.bool))
-        tokens.append(token[0])
-        scores[keys == key] = model.instance_branch.head(contextual)[0, :, 0].sigmoid()
+        sequence = torch.cat([model.transformer.tokens, patches[keys == key]])
+        normed = model.transformer.norm(sequence)
+        sequence = model.transformer.out_norm(sequence + model.transformer.attention(normed, normed, normed)[0])
+        tokens.append(sequence[:2])
+        scores[keys == key] = model.instance_branch.head(sequence[2:])[:, 0].sigmoid()
     mean = torch.stack(tokens).mean(0)
     logits = torch.cat([head(token) for head, token in zip(model.bag_branch.heads, mean, strict=True)])
     output = model(bag)
