@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from common import WORK, in_fresh_process, peak_gb, tiled_slide
-from torch.utils.checkpoint import checkpoint
 
 from datamodules import PatchClips, Slide, Task, Tiling, TimmEncoder
 from datamodules.bag_data import Draw
@@ -43,10 +42,7 @@ class Bench:
             return encode(self.encoder, pixels, self.dtype, EndToEnd().samples if self.mode == "sampled" else None)
         rows, chunks = zip(*pixels.first_pass(self.device, keep=False), strict=True)
         with autocast(self.device, self.dtype):
-            if self.mode == "naive":
-                features = self.encoder(torch.cat(chunks))
-            else:
-                features = torch.cat([checkpoint(self.encoder, chunk, use_reentrant=False) for chunk in chunks])
+            features = self.encoder(torch.cat(chunks))
         return features[torch.cat([torch.from_numpy(part) for part in rows]).argsort()]
 
     def timed(self, answers: Iterator[torch.Tensor]) -> Iterator[torch.Tensor]:
@@ -84,7 +80,7 @@ def main() -> None:
     if args.device == "cuda" and not torch.cuda.is_available():
         return print("Skipped: there is no GPU.")
     small, middle, large = (tiled_slide(args.tissue, 224 * w, 224 * h) for w, h in ((25, 20), (32, 16), (100, 100)))
-    modes = ("naive", "checkpointed", "exact", "sampled")
+    modes = ("naive", "exact", "sampled")
     cases = [(2, middle, 224, mode, precision) for precision in ("32", None) for mode in modes]
     cases += [(2, small, 224, "sampled", None), (1, large, 224, "sampled", None)]
     cases += [(1, args.big, 96, "sampled", None)] if args.big else []

@@ -1,6 +1,8 @@
-"""Time and peak memory on very large slides, each step in a fresh process."""
+"""Time and peak memory on very large inputs."""
 
 import argparse
+import json
+import re
 import shutil
 import time
 from pathlib import Path
@@ -15,9 +17,10 @@ from common import WORK, alternate, in_fresh_process, peak_gb
 
 import mil_lightning
 from clot_lightning import Composition
-from datamodules import FeatureBags, Slide, Tiling
+from datamodules import FeatureBags, Slide, Task, Tiling
 from datamodules.synthetic.clots import Look, paint_clot
 from datamodules.synthetic.painting import mottling
+from mil_lightning.evaluation.patches import LabelledPatches, score_patches
 from mil_lightning.process import set_up_process
 
 TILING = Tiling(256, None, min_tissue=0.5, min_stain=0.15, drop_ink=False)
@@ -83,12 +86,40 @@ def mosaic(root: Path, run: Path) -> None:
     print("predict:", in_fresh_process(timed, "predict", run, root / "slides", work / "predicted", store), flush=True)
 
 
+def many() -> None:
+    """The report of 10,000 slides, whose 12 MB of heatmaps are the demo's, and the patch AUROC of 30 million patches."""
+    from playwright.sync_api import sync_playwright
+
+    settings = {"cohort.root": WORK / "demo", "output": WORK / "demo_run", "data.store": WORK / "store"}
+    page = mil_lightning.run("demo", settings | {"trainer.max_epochs": 1}).report.read_text()
+    data, view = (re.search(f'id="{name}">(.*?)</script>', page)[1] for name in ("data", "view-0"))
+    rows = json.loads(data)["rows"]
+    grown = json.loads(data) | {"rows": [rows[n % len(rows)] | {"slide": f"slide_{n}"} for n in range(10_000)]}
+    filler = f'<script type="application/json">{view}</script>' * (12_000_000 // len(view))
+    (path := WORK / "many.html").write_text(
+        page.replace(data, json.dumps(grown)).replace("<footer>", filler + "<footer>")
+    )
+    with sync_playwright() as playwright:
+        tab = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        work = {"opens": lambda: tab.goto(path.absolute().as_uri()), "sorts": lambda: tab.click("#head th")}
+        print("The report of 10,000 slides", *(f"{name} in {value:.2f} s" for name, value in alternate(work).items()))
+    rng = np.random.default_rng(0)
+    slides = [
+        LabelledPatches(str(n), [(rng.random(10_000, np.float32), rng.random(90_000, np.float32))]) for n in range(300)
+    ]
+    seconds = alternate({"score": lambda: score_patches(slides, Task("binary", ("a", "b"), "a"), 2000)}, rounds=1)
+    print(f"Patch AUROC and interval of 30 million patches: {seconds['score']:.1f} s")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clots", action="store_true", help="single-level slides of 80,000 × 40,000")
     parser.add_argument("--mosaic", nargs=2, type=Path, metavar=("COHORT", "RUN"), help="extract, then draw a heatmap")
+    parser.add_argument("--many", action="store_true", help="a long report, and many patches")
     args = parser.parse_args()
     if args.clots:
         clots()
+    if args.many:
+        many()
     if args.mosaic:
         mosaic(*args.mosaic)

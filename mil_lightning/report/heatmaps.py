@@ -48,7 +48,7 @@ def slide_view(slide: Slide, patches: PatchScores, data: BagData, task: Task) ->
         return None
     layers = {task.classes[index]: patches.scores[:, index] for index in task.findings}
     if patches.kind == "attention" and (patches.scores == patches.scores[:, :1]).all():
-        layers = {"Attention": patches.scores[:, 0]}
+        layers = {"mean of the branches" if patches.maps else "attention": patches.scores[:, 0]}
     thumbnail = data.thumbnail(slide)
     return {
         "size": grid.slide_size,

@@ -26,7 +26,8 @@ def methods_paragraph(study: Study, folds: Sequence[Fold]) -> str:
     }[study.split.method_for(study.identified)]
     sentences = [
         f"We used {len(slides):,} slides of {len({slide.patient_id for slide in slides}):,} patients "
-        f"({task.describe()}); {len(study.skipped)} further slides could not be used.",
+        f"and classified {task.describe()}.",
+        f"{len(study.skipped)} further slide(s) could not be used." if study.skipped else "",
         _features(data) if isinstance(data, FeatureBags) else "Patch features were imported from another tool.",
         "Features were standardised on each fold's training slides." if model.standardizes else "",
         _training(study, model, settings),
