@@ -23,12 +23,12 @@ TASK = Task("binary", ("normal", "tumor"), "normal")
 
 
 class Bench:
-    def __init__(self, path: Path, patch_size: int, mode: str, precision: str | None, device: str) -> None:
+    def __init__(self, path: Path, tiling: Tiling, mode: str, precision: str | None, device: str) -> None:
         set_up_process()
         self.mode, self.device, self.waiting = mode, torch.device(device), 0.0
         self.dtype = encoder_dtype(self.device, precision)
         encoder = TimmEncoder("resnet18", "random")
-        self.data = PatchClips(tiling=Tiling(patch_size, None), encoders=[encoder], store=str(WORK / "store"))
+        self.data = PatchClips(tiling=tiling, encoders=[encoder], store=str(WORK / "store"))
         self.data.task, self.data.sampling, self.data.device = TASK, Sampling(), self.device
         self.slides, _ = self.data.identify([Slide("slide", "patient", ("tumor",), path=path)])
         self.data.lay_grids(self.slides)
@@ -65,10 +65,11 @@ class Bench:
 
 def measure(steps: int, *arguments: Any) -> str:
     bench = Bench(*arguments)
+    idle = 0 if bench.device.type == "cuda" else peak_gb()
     seconds, waiting = min((bench.step(), bench.waiting) for _ in range(steps))
     memory = torch.cuda.max_memory_allocated() / 1e9 if bench.device.type == "cuda" else peak_gb()
-    what = f"{bench.data.size(bench.slides[0]):,} × {arguments[1]} px | {bench.mode} | {str(bench.dtype)[6:]}"
-    return f"| {what} | {seconds:.2f} | {memory:.2f} | {waiting / seconds:.0%} |"
+    what = f"{bench.data.size(bench.slides[0]):,} × {bench.data.tiling.patch_size} px | {bench.mode} | {str(bench.dtype)[6:]}"
+    return f"| {what} | {seconds:.2f} | {memory:.2f} | {memory - idle:.2f} | {waiting / seconds:.0%} |"
 
 
 def main() -> None:
@@ -80,11 +81,14 @@ def main() -> None:
     if args.device == "cuda" and not torch.cuda.is_available():
         return print("Skipped: there is no GPU.")
     small, middle, large = (tiled_slide(args.tissue, 224 * w, 224 * h) for w, h in ((25, 20), (32, 16), (100, 100)))
+    whole = Tiling(224, None, min_tissue=0)
     modes = ("naive", "exact", "sampled")
-    cases = [(2, middle, 224, mode, precision) for precision in ("32", None) for mode in modes]
-    cases += [(2, small, 224, "sampled", None), (1, large, 224, "sampled", None)]
-    cases += [(1, args.big, 96, "sampled", None)] if args.big else []
-    print("| Patches | Step | Precision | Seconds | Peak GB | Waiting for data |\n|---|---|---|---|---|---|")
+    cases = [(2, middle, whole, mode, precision) for precision in ("32", None) for mode in modes]
+    cases += [(2, small, whole, "sampled", None), (1, large, whole, "sampled", None)]
+    cases += [(1, args.big, Tiling(96, None), "sampled", None)] if args.big else []
+    print(
+        "| Patches | Step | Precision | Seconds | Peak GB | Of it, the step | Waiting for data |\n|---|---|---|---|---|---|---|"
+    )
     for case in cases:
         print(in_fresh_process(measure, *case, args.device), flush=True)
 
