@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test gpu
+.PHONY: install demo lint test docs wheel bench gpu
 
 install: .venv/installed
 
@@ -19,8 +19,22 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+test: lint docs wheel
 	$(BIN)/pytest --quiet --numprocesses 2
+
+docs: install
+	$(BIN)/mkdocs build --quiet --strict
+
+wheel: install
+	tests/wheel.sh
+
+.venv-peers/installed: benchmarks/peers.txt .venv/installed
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet -r benchmarks/peers.txt $$($(BIN)/pip freeze | grep -E '^(torch|timm)==')
+	touch $@
+
+bench: install .venv-peers/installed
+	$(BIN)/python benchmarks/speed.py $(if $(TISSUE),--tissue $(TISSUE))
 
 gpu: install
 	$(BIN)/pytest --quiet -m gpu

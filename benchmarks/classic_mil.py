@@ -2,6 +2,7 @@
 
 import argparse
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -16,17 +17,17 @@ from mil_lightning.standardize import Standardize
 
 TASK, EPOCHS = Task("binary", ("0", "1"), "0"), 30
 NETWORK = {"widths": [256, 128, 64], "dropout": 0.5}
-METHODS = {"ABMIL, gated": partial(Abmil, **NETWORK), "Loss-Attention": partial(LossAttention, **NETWORK)}
+METHODS = {"ABMIL": partial(Abmil, **NETWORK), "Loss-Attention": partial(LossAttention, **NETWORK)}
 SETS = ("musk1", "musk2", "fox", "tiger", "elephant")
 
 
-def accuracy(make: AggregatorFactory, file: Path) -> float:
+def accuracy(make: AggregatorFactory, file: Path, seed: int) -> float:
     data = np.load(file)
     labels, hits = (data["y"].ravel() > 0).astype(int), 0
     instances = torch.tensor(data["X"], dtype=torch.float32)
     raw = [instances[data["bag"] == number] for number in np.unique(data["bag"])]
-    torch.manual_seed(0)
-    for train, test in StratifiedKFold(10, shuffle=True, random_state=0).split(labels, labels):
+    torch.manual_seed(seed)
+    for train, test in StratifiedKFold(10, shuffle=True, random_state=seed).split(labels, labels):
         known, standardize = torch.cat([raw[index] for index in train]), Standardize(instances.shape[1])
         standardize.fit(known.mean(0), known.std(0))
         bags, model = [Bag(standardize(features)) for features in raw], make(instances.shape[1], TASK)
@@ -44,12 +45,15 @@ def accuracy(make: AggregatorFactory, file: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds <set>.npz with X (instances), bag (their bags) and y (labels)")
-    folder = parser.parse_args().folder
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=SETS)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0], help="each draws other folds")
+    args = parser.parse_args()
     torch.set_flush_denormal(True)
-    print(f"| | {' | '.join(SETS)} |")
-    for name, make in METHODS.items():
-        cells = [format(accuracy(make, folder / f"{each}.npz"), ".3f") for each in SETS]
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    print(f"| | Seed | {' | '.join(args.sets)} |")
+    for name, seed in product(args.methods, args.seeds):
+        cells = [format(accuracy(METHODS[name], args.folder / f"{each}.npz", seed), ".3f") for each in args.sets]
+        print(f"| {name} | {seed} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

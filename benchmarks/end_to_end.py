@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from common import WORK, in_fresh_process, peak_gb, tiled_slide
+from common import WORK, alternate, in_fresh_process, peak_gb, row, tiled_slide
+from torch.utils.checkpoint import checkpoint
 
 from datamodules import PatchClips, Slide, Task, Tiling, TimmEncoder
 from datamodules.bag_data import Draw
@@ -20,6 +21,7 @@ from mil_lightning.two_pass import encode
 from vino_lightning import VinoNetwork
 
 TASK = Task("binary", ("normal", "tumor"), "normal")
+WHOLE = Tiling(224, None, min_tissue=0)
 
 
 class Bench:
@@ -42,7 +44,10 @@ class Bench:
             return encode(self.encoder, pixels, self.dtype, EndToEnd().samples if self.mode == "sampled" else None)
         rows, chunks = zip(*pixels.first_pass(self.device, keep=False), strict=True)
         with autocast(self.device, self.dtype):
-            features = self.encoder(torch.cat(chunks))
+            if self.mode == "checkpointing":
+                features = torch.cat([checkpoint(self.encoder, chunk, use_reentrant=False) for chunk in chunks])
+            else:
+                features = self.encoder(torch.cat(chunks))
         return features[torch.cat([torch.from_numpy(part) for part in rows]).argsort()]
 
     def timed(self, answers: Iterator[torch.Tensor]) -> Iterator[torch.Tensor]:
@@ -68,8 +73,17 @@ def measure(steps: int, *arguments: Any) -> str:
     idle = 0 if bench.device.type == "cuda" else peak_gb()
     seconds, waiting = min((bench.step(), bench.waiting) for _ in range(steps))
     memory = torch.cuda.max_memory_allocated() / 1e9 if bench.device.type == "cuda" else peak_gb()
-    what = f"{bench.data.size(bench.slides[0]):,} × {bench.data.tiling.patch_size} px | {bench.mode} | {str(bench.dtype)[6:]}"
+    patches = f"{bench.data.size(bench.slides[0]):,} × {bench.data.tiling.patch_size} px"
+    what = f"{patches} | {bench.mode} | {str(bench.dtype).removeprefix('torch.')}"
     return f"| {what} | {seconds:.2f} | {memory:.2f} | {memory - idle:.2f} | {waiting / seconds:.0%} |"
+
+
+def steps(source: Path | None) -> None:
+    path, modes = tiled_slide(source, 224 * 32, 224 * 16), ("sampled", "exact", "naive", "checkpointing")
+    seconds = alternate({mode: Bench(path, WHOLE, mode, None, "cpu").step for mode in modes})
+    for mode, beside, target in (("sampled", "naive", 3), ("sampled", "checkpointing", 3), ("exact", "naive", 0.9)):
+        title = "naive autograd" if beside == "naive" else "activation checkpointing"
+        row(f"End-to-end step, {mode}, 512 patches", title, seconds[mode], seconds[beside], "s", target)
 
 
 def main() -> None:
@@ -81,14 +95,11 @@ def main() -> None:
     if args.device == "cuda" and not torch.cuda.is_available():
         return print("Skipped: there is no GPU.")
     small, middle, large = (tiled_slide(args.tissue, 224 * w, 224 * h) for w, h in ((25, 20), (32, 16), (100, 100)))
-    whole = Tiling(224, None, min_tissue=0)
-    modes = ("naive", "exact", "sampled")
-    cases = [(2, middle, whole, mode, precision) for precision in ("32", None) for mode in modes]
-    cases += [(2, small, whole, "sampled", None), (1, large, whole, "sampled", None)]
+    cases = [(2, middle, WHOLE, mode, None) for mode in ("naive", "exact", "sampled")]
+    cases += [(2, small, WHOLE, "sampled", None), (1, large, WHOLE, "sampled", None)]
     cases += [(1, args.big, Tiling(96, None), "sampled", None)] if args.big else []
-    print(
-        "| Patches | Step | Precision | Seconds | Peak GB | Of it, the step | Waiting for data |\n|---|---|---|---|---|---|---|"
-    )
+    print("| Patches | Step | Precision | Seconds | Peak GB | Of it, the step | Waiting for data |")
+    print("|---" * 7 + "|")
     for case in cases:
         print(in_fresh_process(measure, *case, args.device), flush=True)
 

@@ -13,7 +13,7 @@ import imagecodecs
 import numpy as np
 import tifffile
 import torch
-from common import WORK, alternate, in_fresh_process, peak_gb
+from common import WORK, alternate, in_fresh_process, peak_gb, timed
 
 import mil_lightning
 from clot_lightning import Composition
@@ -62,7 +62,7 @@ def extract(path: Path, composition: bool = True) -> str:
         return f"{data.size(slides[0]):,} patches, {time.perf_counter() - start:.0f} s, {peak_gb():.2f} GB"
 
 
-def timed(command: str, *arguments: Any) -> str:
+def measured(command: str, *arguments: Any) -> str:
     function = getattr(mil_lightning, command)
     start = time.perf_counter()
     function(*arguments)
@@ -74,7 +74,7 @@ def clots() -> None:
         path = single_level_clot(80_000, 40_000, strips, every=12)
         print(f"{path.name}: {in_fresh_process(extract, path)}", flush=True)
     dense = single_level_clot(10_240, 5_120, False, every=1)
-    seconds = alternate({"with": lambda: extract(dense), "without": lambda: extract(dense, False)})
+    seconds = alternate({"with": lambda: timed(extract, dense), "without": lambda: timed(extract, dense, False)})
     print(f"Composition adds {seconds['with'] / seconds['without'] - 1:.1%} to {seconds['without']:.1f} s", flush=True)
 
 
@@ -82,12 +82,14 @@ def mosaic(root: Path, run: Path) -> None:
     shutil.rmtree(work := WORK / "big", ignore_errors=True)
     store = {"data.store": work / "store"}
     places = store | {"cohort.root": root, "output": work / "prepared"}
-    print("prepare:", in_fresh_process(timed, "prepare", "mosaic/vino_feature", places), flush=True)
-    print("predict:", in_fresh_process(timed, "predict", run, root / "slides", work / "predicted", store), flush=True)
+    print("prepare:", in_fresh_process(measured, "prepare", "mosaic/vino_feature", places), flush=True)
+    print(
+        "predict:", in_fresh_process(measured, "predict", run, root / "slides", work / "predicted", store), flush=True
+    )
 
 
 def many() -> None:
-    """The report of 10,000 slides, whose 12 MB of heatmaps are the demo's, and the patch AUROC of 30 million patches."""
+    """The report of 10,000 slides, with the demo's heatmaps, and the patch AUROC of 30 million patches."""
     from playwright.sync_api import sync_playwright
 
     settings = {"cohort.root": WORK / "demo", "output": WORK / "demo_run", "data.store": WORK / "store"}
@@ -101,14 +103,17 @@ def many() -> None:
     )
     with sync_playwright() as playwright:
         tab = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        work = {"opens": lambda: tab.goto(path.absolute().as_uri()), "sorts": lambda: tab.click("#head th")}
+        work = {
+            "opens": lambda: timed(tab.goto, path.absolute().as_uri()),
+            "sorts": lambda: timed(tab.click, "#head th"),
+        }
         print("The report of 10,000 slides", *(f"{name} in {value:.2f} s" for name, value in alternate(work).items()))
     rng = np.random.default_rng(0)
     slides = [
         LabelledPatches(str(n), [(rng.random(10_000, np.float32), rng.random(90_000, np.float32))]) for n in range(300)
     ]
-    seconds = alternate({"score": lambda: score_patches(slides, Task("binary", ("a", "b"), "a"), 2000)}, rounds=1)
-    print(f"Patch AUROC and interval of 30 million patches: {seconds['score']:.1f} s")
+    seconds = timed(score_patches, slides, Task("binary", ("a", "b"), "a"), 2000)
+    print(f"Patch AUROC and interval of 30 million patches: {seconds:.1f} s")
 
 
 if __name__ == "__main__":

@@ -1,17 +1,22 @@
 """Overlapping reading with computing. Decoders and file reads release the GIL, so threads are enough."""
 
 import os
+import sys
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any, TypeVar
+
+import joblib
 
 T = TypeVar("T")
 _END: Any = object()
 
 
+@cache
 def granted_cores() -> int:
-    """The cores that this process may use, which under a scheduler are fewer than the machine's."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may use, which in a container or under a scheduler are fewer than the machine's."""
+    return min(joblib.cpu_count(), int(os.environ.get("SLURM_CPUS_PER_TASK", sys.maxsize)))
 
 
 def prefetch(items: Iterator[T], ahead: int) -> Generator[T, None, None]:

@@ -4,6 +4,7 @@ import difflib
 import json
 import pydoc
 import re
+import site
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from lightning import Trainer
 
 from datamodules import BagData, Cohort, Split, UserError
 from datamodules.errors import listing
+from mil_lightning.cluster import Cluster
 from mil_lightning.evaluation.metrics import Evaluation
 from mil_lightning.module import Mil
 from mil_lightning.pretrainer import Pretrainer
@@ -24,6 +26,7 @@ from mil_lightning.tracking import Tracker, Wandb
 
 Names = str | Path | Sequence[str | Path]
 SHIPPED = Path(__file__).resolve().parent.parent / "experiments"
+_PACKAGES = ("datamodules", "mil_lightning", "vino_lightning", "clot_lightning")
 _TRAINER_DEFAULTS = {
     "max_epochs": 20,
     "devices": 1,
@@ -36,6 +39,7 @@ _TRAINER_DEFAULTS = {
 # These change where and how fast a run works, not what it learns. The cohort is compared by content instead.
 _INCIDENTAL = {"output", "cohort", "versions", "evaluation", "wandb", "qupath", "store", "workers", "cache_gb"}
 _INCIDENTAL |= {"accelerator", "enable_progress_bar", "logger", "log_every_n_steps", "profiler", "pixel_cache_gb"}
+_INCIDENTAL |= {"cluster"}
 
 
 @cache
@@ -52,6 +56,7 @@ def parser() -> ArgumentParser:
     parser.add_argument("--evaluation", type=Evaluation, default=Evaluation())
     parser.add_argument("--qupath", type=bool, default=False, help="Also writes the heatmaps as GeoJSON.")
     parser.add_argument("--wandb", type=Wandb, default=Wandb())
+    parser.add_argument("--cluster", type=Cluster | None)
     parser.add_class_arguments(Trainer, "trainer", instantiate=False)
     parser.set_defaults({f"trainer.{name}": value for name, value in _TRAINER_DEFAULTS.items()})
     parser.add_argument("--versions", type=dict[str, str | int] | None, help="Written into a run's config.yaml.")
@@ -165,6 +170,11 @@ class Experiment:
             settings.seed_everything, settings.output = seed, str(self.output / f"seed_{seed}")
             yield Experiment(self.name, settings)
 
+    def on_one_node(self) -> "Experiment":
+        settings = self.settings.clone()
+        settings.trainer.num_nodes = 1
+        return Experiment(self.name, settings)
+
     def make(self, section: str) -> Any:
         """A fresh object for one section of the file."""
         try:
@@ -182,6 +192,13 @@ class Experiment:
         chosen = {key: value for key, value in plain["trainer"].items() if value != defaults.get(key)}
         return plain | {"trainer": {"max_epochs": plain["trainer"].get("max_epochs")} | chosen}
 
+    def own_code(self) -> set[Path]:
+        """The files of the user's own classes, which may be edited between two runs."""
+        modules = (pydoc.locate(name.rpartition(".")[0]) for name in _class_paths(self.plain()))
+        files = {Path(file) for module in modules if (file := getattr(module, "__file__", None))}
+        libraries = [*site.getsitepackages(), site.getusersitepackages(), *(SHIPPED.parent / n for n in _PACKAGES)]
+        return {file for file in files if not any(map(file.is_relative_to, libraries))}
+
     def differences(self, other: "Experiment") -> list[str]:
         """The settings by which two experiments would learn different things."""
         return differences(self.plain(), other.plain(), set() if self.pretrains else {"batch_size"})
@@ -194,6 +211,10 @@ def differences(here: dict[str, Any], there: dict[str, Any], also_ignored: set[s
         for key in sorted(mine | theirs)
         if mine.get(key) != theirs.get(key)
     ]
+
+
+def _class_paths(settings: dict[str, Any]) -> list[str]:
+    return re.findall(r'"class_path": "([\w.]+)"', json.dumps([settings["data"], settings["model"]]))
 
 
 def _leaves(settings: dict[str, Any], ignored: set[str], prefix: str = "") -> Iterator[tuple[str, Any]]:

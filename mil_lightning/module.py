@@ -24,6 +24,8 @@ from mil_lightning.standardize import Standardize
 from mil_lightning.two_pass import encode
 
 OptimizerFactory = Callable[[Iterable], Optimizer]
+_HALF_FROM_VALUES = 2**20
+_ANY_WIDTH = 64
 
 
 @dataclass
@@ -79,6 +81,7 @@ class Mil(LightningModule):
         self.feature_dropout = Dropout(feature_dropout)
         self.end_to_end = end_to_end or EndToEnd()
         self.encoder: Concatenated | None = None
+        self.asked_precision: str | int | None = None
 
     def build(self, in_features: int, task: Task) -> None:
         """Makes the network, whose shape follows from the data."""
@@ -86,11 +89,15 @@ class Mil(LightningModule):
         self.standardize = Standardize(in_features)
         self.aggregator = self.make_aggregator(in_features, task)
 
+    def learns_from_outlines(self, task: Task) -> bool:
+        with torch.random.fork_rng(devices=[]):
+            return self.make_aggregator(_ANY_WIDTH, task).needs_patch_labels
+
     def stages(self, data: BagData) -> Iterator[Stage]:
         """Readies the model for each fit in turn. After a `yield`, it holds the weights that validation chose."""
         mean, deviation = data.feature_statistics()
         self.build(len(mean), data.task)
-        data.with_patch_labels = self.aggregator.needs_patch_labels
+        data.with_patch_labels, self.asked_precision = self.aggregator.needs_patch_labels, data.precision
         if self.standardizes:
             self.standardize.fit(mean, deviation)
         if not isinstance(data, PatchClips):
@@ -104,7 +111,7 @@ class Mil(LightningModule):
                 replace(stage, epochs=frozen_epochs if stage.epochs is None else stage.epochs)
                 for stage in self.frozen_stages(data)
             )
-        self.encoder, self._asked_precision, data.streaming = Concatenated(networks), data.precision, True
+        self.encoder, data.streaming = Concatenated(networks), True
         yield Stage("end-to-end", may_keep_start=frozen_epochs > 0)
 
     def frozen_stages(self, data: BagData) -> Iterator[Stage]:
@@ -119,13 +126,18 @@ class Mil(LightningModule):
         features = self._encode(bag) if isinstance(bag, PixelBag) else bag.features
         return replace(bag, features=self.feature_dropout(self.standardize(features)))
 
-    def _aggregator_precision(self) -> AbstractContextManager:
-        """Beside an encoder the aggregator is cheap, and in half precision its scores would tie."""
-        return nullcontext() if self.encoder is None else autocast(self.device, torch.float32)
+    def _aggregator_precision(self, training_values: int = 0) -> AbstractContextManager:
+        """In half precision scores would tie. So it serves only where it pays: in training on large stored bags."""
+        if self.encoder is not None:
+            return autocast(self.device, torch.float32)
+        pays = training_values >= _HALF_FROM_VALUES and encoder_dtype(self.device) == torch.bfloat16
+        if pays and self.asked_precision is None:
+            return autocast(self.device, torch.bfloat16)
+        return nullcontext()
 
     def _encode(self, bag: PixelBag) -> Tensor:
         assert self.encoder is not None and bag.pixels is not None
-        settings, dtype = self.end_to_end, encoder_dtype(self.device, self._asked_precision)
+        settings, dtype = self.end_to_end, encoder_dtype(self.device, self.asked_precision)
         features = encode(self.encoder, bag.pixels, dtype, settings.samples if settings.gradient == "sampled" else None)
         if features.requires_grad:
             settings.shape_gradient(features)
@@ -139,7 +151,7 @@ class Mil(LightningModule):
     def training_step(self, bags: list[Bag], batch_idx: int) -> dict[str, Tensor]:
         seed_step(self.device, bags[0].seed)
         targets = [bag.target for bag in bags if bag.target is not None]
-        with self._aggregator_precision():
+        with self._aggregator_precision(max(bag.features.numel() for bag in bags)):
             outputs = self.aggregator.forward_step([self._with_features(bag) for bag in bags])
             losses = self.aggregator.step_losses(outputs, targets)
         first, *others = losses.values()

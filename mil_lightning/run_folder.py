@@ -3,13 +3,14 @@
 import io
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
+from uuid import uuid4
 
 import h5py
 import numpy as np
@@ -27,6 +28,7 @@ from mil_lightning.module import Mil, Prediction
 
 FORMAT = 1
 _WRITTEN = ("config.yaml", "metrics.json", "report.html", "predictions.csv", "splits.csv", "encoder*.safetensors")
+_WRITTEN += ("skipped.csv", "patches", "qupath", "report_slides")
 _PACKAGES = ("mil-lightning", "torch", "lightning", "timm", "tiffslide", "tifffile", "numpy")
 
 
@@ -57,6 +59,7 @@ class RunFolder:
         self.path = path
         self.config, self.record = path / "config.yaml", path / "run.json"
         self.metrics, self.report = path / "metrics.json", path / "report.html"
+        self.jobs = path / "cluster"
 
     def fold(self, name: str) -> Path:
         # A fold may be named after a center, which is the user's text.
@@ -85,12 +88,32 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            held = FileLock(self.path / ".lock").acquire(blocking=False)
-        except Timeout:
-            raise UserError(f"Another run is working in {self.path}. Wait for it, or name another --output.") from None
-        with held:
+        with self._hold(self.path / ".lock", "Another run is"):
+            # Jobs outlive a killed command. Those that still wait will stand down, and those at work must end first.
+            for lease in self.jobs.glob("*.lease"):
+                lease.unlink()
+            for lock in self.jobs.glob("*.lock"):
+                with self._hold(lock, "A job of an earlier command is"):
+                    lock.unlink()
             remove_partials(self.path)
+            yield
+
+    def _hold(self, lock: Path, holder: str) -> AbstractContextManager:
+        try:
+            return FileLock(lock).acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"{holder} working in {self.path}. Wait for it, or name another --output.") from None
+
+    def lease(self) -> Path:
+        """Lets jobs work in this folder, until another command locks it."""
+        write_bytes(lease := self.jobs / f"{uuid4().hex}.lease", b"")
+        return lease
+
+    @contextmanager
+    def borrowed(self, lease: Path) -> Iterator[None]:
+        with FileLock(self.jobs / f"{uuid4().hex}.lock"):
+            if not lease.exists():
+                raise UserError(f"A later command has taken over {self.path}.")
             yield
 
     def read_record(self) -> dict[str, Any]:
@@ -101,23 +124,42 @@ class RunFolder:
         require_format(self.record, record["format"], FORMAT)
         return record
 
+    def resumes(self, experiment: Experiment, inputs: dict[str, str]) -> bool:
+        """Whether the folder holds work of this experiment. Another's is refused. `inputs` digest what it reads."""
+        if not any(self.path.glob("folds/*/[!.]*")):
+            return False
+        known = self.read_record()["inputs"]
+        changes = experiment.differences(Experiment.load(self.config))
+        changes += [f"the {name}" for name in inputs if inputs[name] != known.get(name)]
+        if changes:
+            raise UserError(
+                f"{self.path} holds a different experiment. What differs: {listing(changes, 5)}. "
+                "Name another --output, or delete that folder."
+            )
+        return True
+
     def claim(self, experiment: Experiment, inputs: dict[str, str]) -> None:
-        """Records the experiment, unless the folder holds work of another. `inputs` are digests of what it reads."""
-        if any(self.path.glob("folds/*/*")):
-            known = self.read_record()["inputs"]
-            changes = experiment.differences(Experiment.load(self.config))
-            changes += [f"the {name}" for name in inputs if inputs[name] != known.get(name)]
-            if changes:
-                raise UserError(
-                    f"{self.path} holds a different experiment. What differs: {listing(changes, 5)}. "
-                    "Name another --output, or delete that folder."
-                )
+        """Records the experiment, unless the folder holds work already."""
+        if self.resumes(experiment, inputs):
             return
-        if not self.record.exists() and (foreign := [path for name in _WRITTEN for path in self.path.glob(name)]):
-            raise UserError(f"A run would overwrite {listing(foreign)}. Name another --output.")
+        if not self.record.exists():
+            self._require_unused()
         write_json(self.record, {"format": FORMAT, "name": experiment.name, "inputs": inputs})
         settings = experiment.plain() | {"versions": {name: version(name) for name in _PACKAGES}}
         write_bytes(self.config, yaml.safe_dump(settings, sort_keys=False).encode())
+
+    def claim_for_predictions(self, sources: list[Path]) -> None:
+        """Only predictions of the same run, on the same files or folders, are replaced."""
+        marker, claim = self.path / "prediction.json", {"format": FORMAT, "of": [str(p.resolve()) for p in sources]}
+        if self.record.exists():
+            raise UserError(f"{self.path} holds a training run. Name another --output.")
+        if not marker.exists() or read_json(marker)["of"] != claim["of"]:
+            self._require_unused()
+            write_json(marker, claim)
+
+    def _require_unused(self) -> None:
+        if foreign := [path for name in _WRITTEN for path in self.path.glob(name)]:
+            raise UserError(f"This would overwrite {listing(foreign)}. Name another --output.")
 
     def save_splits(self, folds: Sequence[Fold]) -> None:
         rows = [

@@ -1,15 +1,20 @@
 """An experiment's slides, task and folds, validated before any long work."""
 
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from pathlib import Path
 
-from datamodules import BagData, Cohort, PatchViews, Slide, Split, Task, UserError
+from datamodules import BagData, Cohort, FeatureBags, PatchViews, Slide, Split, Task, UserError
 from datamodules.bag_data import Skipped
 from datamodules.errors import listing
-from datamodules.files import digest
+from datamodules.features.catalog import fingerprint
+from datamodules.files import digest, file_digest
+from datamodules.sampling import share_out
 from datamodules.splits import Fold
 from mil_lightning.experiment import Experiment
-from mil_lightning.training.ranks import gather, on_ranks
+from mil_lightning.training.jobs import started
+from mil_lightning.training.ranks import gather
 from mil_lightning.training.trainer import make_trainer
 
 NO_TISSUE = "no tissue"
@@ -30,8 +35,20 @@ class Study:
         self.listed = [slide for slide in roster.slides if slide.labels or not labelled_only]
         if blank := [slide.slide_id for slide in roster.slides if labelled_only and not slide.labels]:
             self.notes.append(f"{len(blank)} slide(s) with a blank label are left out: {listing(blank)}.")
+        self._spare_slide_folders(roster.slides)
         self.identified, self.skipped = self.data.identify(self.listed)
-        self.notes += self.data.remarks(self.identified)
+        self.notes += self.data.remarks(self.identified) + _twins(self.identified)
+
+    def _spare_slide_folders(self, slides: Sequence[Slide]) -> None:
+        written = {"--output": self.experiment.output}
+        if isinstance(self.data, FeatureBags):
+            written["--data.store"] = Path(self.data.store_path).expanduser()
+        for folder in {folder for slide in slides for folder in slide.folders}:
+            if inside := [key for key, path in written.items() if path.resolve().is_relative_to(folder.resolve())]:
+                raise UserError(
+                    f"Nothing is ever written into a slide folder, and {folder} is one. Name {' and '.join(inside)} "
+                    "outside it, or name the subfolder that holds the slides."
+                )
 
     @property
     def slides(self) -> list[Slide]:
@@ -40,10 +57,6 @@ class Study:
     @cached_property
     def task(self) -> Task:
         return self.cohort.task(self.listed)
-
-    @cached_property
-    def ranks(self) -> int:
-        return make_trainer(self.experiment).num_devices
 
     def folds(self) -> list[Fold]:
         """The folds without the skipped slides. They are drawn from headers alone, so all encoders share them."""
@@ -63,25 +76,49 @@ class Study:
     def inputs(self) -> dict[str, str]:
         """Digests of what the run learns from."""
         slides = sorted(self.identified, key=lambda slide: slide.slide_id)
-        return {
+        inputs = {
             "slide files": digest([(s.slide_id, s.fingerprint, s.geometry) for s in slides]),
             "label sheet": digest([(s.slide_id, s.labels, s.patient_id, s.center, s.split, s.group) for s in slides]),
             "classes": digest(self.cohort.positive and self.cohort.positive.casefold()),
             "encoders": digest(self.features),
         }
+        if self.split.files:
+            inputs["split files"] = digest(
+                list(map(file_digest, sorted(Path(self.split.files).expanduser().glob("*.csv"))))
+            )
+        if not self.experiment.pretrains and self.experiment.make("model").learns_from_outlines(self.task):
+            inputs["outlines"] = self.outlines_digest
+        return inputs | {f"code in {file.name}": file_digest(file) for file in self.experiment.own_code()}
+
+    @cached_property
+    def outlines_digest(self) -> str:
+        drawn = {slide.slide_id: slide.outlines for slide in self.identified if slide.outlines}
+        files = {path: fingerprint(path) for path in {outlines.path for outlines in drawn.values()}}
+        return digest({name: [files[each.path], getattr(each, "groups", ())] for name, each in drawn.items()})
 
     def describe(self, folds: Sequence[Fold]) -> str:
         patients = len({slide.patient_id for slide in self.slides})
         split = f"{self.split.method_for(self.identified)} split, {len(folds)} fold(s)"
         heading = f"{self.experiment.name}: {len(self.slides):,} slides of {patients:,} patients; {split}"
-        return "\n".join(
-            [f"{heading}; {self.task.describe()}", self.data.describe(), *(f"Note: {note}" for note in self.notes)]
-        )
+        return "\n".join([f"{heading}; {self.task.describe()}", self.data.describe(), *self.findings()])
+
+    def findings(self) -> list[str]:
+        """What a user should hear before any long work."""
+        left_out = [f"Left out, {len(self.skipped)}:\n{describe_skipped(self.skipped)}"] if self.skipped else []
+        return [*(f"Note: {note}" for note in self.notes), *left_out]
 
     def prepare(self) -> None:
         """Fills the store, and skips the slides that turn out to be unusable."""
         if missing := self.data.unprepared(self.slides):
-            self.skipped |= on_ranks(self.ranks, _extract, self.experiment, self.data, missing)
+            shards = 1
+            if cluster := self.experiment.make("cluster"):
+                shards = min(cluster.shards, len(missing))
+                self.data.encoder_files()  # downloads the weights, which compute nodes often cannot
+            shares = share_out([slide.pixels for slide in missing], shards)
+            pieces = [(self.data, [missing[index] for index in share]) for share in shares]
+            # Nodes that the user started share the slides through the store's locks.
+            with started(self.experiment.on_one_node(), _extract, pieces, in_run_folder=False) as wait:
+                self.skipped |= ChainMap(*wait())
         self.skip_empty(self.slides)
 
     def skip_empty(self, slides: Sequence[Slide]) -> None:
@@ -105,6 +142,14 @@ class Study:
             f"{len(self.skipped)} of {len(self.listed)} slides cannot be used, and {effect}. "
             f"Mend them, or take them out of the sheet.\n{describe_skipped(self.skipped)}"
         )
+
+
+def _twins(slides: Sequence[Slide]) -> list[str]:
+    names = defaultdict(list)
+    for slide in slides:
+        names[slide.fingerprint].append(slide.slide_id)
+    twins = [" = ".join(group) for content, group in names.items() if content and len(group) > 1]
+    return [f"These are the same file, and stay on one side of every split: {listing(twins)}."] * bool(twins)
 
 
 def describe_skipped(skipped: Skipped, most: int = 10) -> str:

@@ -13,6 +13,7 @@ from lightning import Callback
 
 from datamodules import Bag, Slide, Task
 from datamodules.slides.formats import open_slide
+from datamodules.slides.patches import read_patches
 from datamodules.slides.tiling import Tiling
 from datamodules.synthetic.painting import mottling
 
@@ -20,7 +21,7 @@ TINY_ENCODER = {"class_path": "datamodules.TimmEncoder", "init_args": {"name": "
 BINARY = Task("binary", ("normal", "tumor"), "normal")
 TASKS = (BINARY, Task("multiclass", ("a", "b", "normal"), "normal"), Task("multiclass", ("a", "b", "c")))
 TASKS += (Task("multilabel", ("G3", "G4", "G5")),)
-GLASS, PINK = (243, 243, 243), (220, 150, 195)
+GLASS, PINK, DARK, FILL = (243, 243, 243), (220, 150, 195), (90, 40, 120), (1, 2, 3)
 COMMAND = (sys.executable, "-m", "mil_lightning")
 
 
@@ -71,6 +72,11 @@ def canvas(side, *boxes, glass=GLASS):
     return image.clip(0, 255).astype(np.uint8)
 
 
+def read(path, coords, extent, size=None, **options):
+    with open_slide(path) as reader:
+        return np.concatenate(list(read_patches(reader, np.array(coords), extent, size or extent, FILL, **options)))
+
+
 def grid_of(path, **tiling):
     with open_slide(path) as reader:
         return Tiling(**tiling).lay(reader, reader.stated_mpp)[0]
@@ -98,19 +104,21 @@ def random_bag(count, width=12, seed=0):
 class Spy(Callback):
     """Writes down each rank's final weights, and the slides and epochs that it works on."""
 
-    def __init__(self, folder: str, die_at_line: int | None = None):
-        self.folder, self.die_at_line = Path(folder), die_at_line
+    def __init__(self, folder: str, die_at_epoch: str | None = None, die_of: int = signal.SIGKILL.value):
+        self.folder, self.die_at_epoch, self.die_of = Path(folder), die_at_epoch, die_of
 
     def note(self, kind, text):
         with open(self.folder / f"{kind}.txt", "a") as file:
             print(text, file=file)
 
     def on_train_epoch_start(self, trainer, module):
-        self.note("epochs", f"{trainer.datamodule.fold.name} {module.encoder is not None} {trainer.current_epoch}")
+        self.epoch = f"{trainer.datamodule.fold.name} {module.encoder is not None} {trainer.current_epoch}"
+        self.note("epochs", self.epoch)
 
     def on_train_batch_end(self, trainer, module, outputs, batch, index):
-        if index == 1 and len((self.folder / "epochs.txt").read_text().splitlines()) == self.die_at_line:
-            os.kill(os.getpid(), signal.SIGKILL)
+        if index == 1 and self.epoch == self.die_at_epoch and not (self.folder / "died").exists():
+            (self.folder / "died").touch()
+            os.kill(os.getpid(), self.die_of)
 
     def on_train_end(self, trainer, module):
         torch.save(module.state_dict(), self.folder / f"rank_{trainer.global_rank}.pt")

@@ -9,7 +9,9 @@ from pathlib import Path
 from unicodedata import normalize
 
 from datamodules.errors import UserError, listing
+from datamodules.slides.reader import DICOM_SUFFIX
 
+_OUR_FOLDERS = {"store.json", "run.json", "prediction.json"}  # whose pictures are no slides
 # Sheets name a TCGA slide with or without the uuid that its file has.
 _GDC_UUID = re.compile(r"^(tcga-[^.]+)\.[0-9a-f-]{36}$")
 
@@ -42,7 +44,7 @@ class FileIndex:
             self._add(file)
         for folder in filter(Path.is_dir, folders):
             for parent, children, names in os.walk(folder, followlinks=True, onerror=_raise):
-                if (real := os.path.realpath(parent)) in seen:
+                if (real := os.path.realpath(parent)) in seen or not _OUR_FOLDERS.isdisjoint(names):
                     children.clear()
                     continue
                 seen.add(real)
@@ -54,6 +56,7 @@ class FileIndex:
 
     def _add(self, path: Path) -> None:
         if path.name.lower().endswith(tuple(self.suffixes)) and not path.name.startswith("."):
+            path = path.parent if path.suffix.lower() == DICOM_SUFFIX else path  # one file per level
             namesakes = self._files[_key(self.id_of(path))]
             if path not in namesakes:
                 namesakes.append(path)

@@ -5,17 +5,20 @@ import io
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from unicodedata import normalize
-from zipfile import BadZipFile
+from zipfile import BadZipFile, ZipFile
 
 from datamodules.errors import UserError, listing
 
-MAX_SHEET_BYTES = 100_000_000
+MAX_SHEET_BYTES, MAX_ROWS = 100_000_000, 1_048_576
 _ROWS_ABOVE_HEADER = 50
+_FORMULA_ERRORS = {"#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"}
 _INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1f\u00ad\u200b\u2060\ufeff]")
 
 
+@cache
 def column_key(name: str) -> str:
     """`Slide ID`, `slideId` and `slide_id` are one column."""
     return re.sub(r"[\s_-]+", "", name).casefold()
@@ -28,7 +31,9 @@ class Row:
     cells: dict[str, str]
 
     def __getitem__(self, column: str) -> str:
-        return self.cells.get(column_key(column), "")
+        if (cell := self.cells.get(column_key(column), "")) in _FORMULA_ERRORS:
+            raise UserError(f"{self.place}: the column {column} holds a formula's error, {cell}.")
+        return cell
 
 
 @dataclass
@@ -44,11 +49,18 @@ def read_sheet(path: Path, required: Sequence[str]) -> Sheet:
     """The rows under the first line that names all required columns."""
     wanted = {column_key(name) for name in required}
     widest: list[str] = []
+    sheets = []
     for lines in _readings(path):
-        for number, header in enumerate(lines[:_ROWS_ABOVE_HEADER]):
-            if wanted <= {column_key(cell) for cell in header}:
-                return _sheet_under(path, lines, number)
-            widest = max(widest, [cell for cell in header if cell], key=len)
+        headers = lines[:_ROWS_ABOVE_HEADER]
+        widest = max([widest, *([cell for cell in header if cell] for header in headers)], key=len)
+        if fitting := [number for number, header in enumerate(headers) if wanted <= set(map(column_key, header))]:
+            sheets.append(_sheet_under(path, lines, fitting[0]))
+            if not _is_workbook(path):
+                break
+    if len(sheets) > 1:
+        raise UserError(f"{path} has {len(sheets)} worksheets with the columns {listing(required)}. Join them in one.")
+    if sheets:
+        return sheets[0]
     raise UserError(
         f"{path} needs the columns {listing(required)}, and has: {listing(widest, 20) or 'none'}. "
         "Rename them, or map them with cohort.columns."
@@ -78,21 +90,32 @@ def _readings(path: Path) -> Iterator[list[list[str]]]:
     """The file as a table, once for each worksheet or each separator that it may use."""
     if not path.is_file():
         raise UserError(f"There is no label sheet at {path}. Set cohort.root or cohort.labels.")
+    too_large = UserError(f"{path} is over the limit of {MAX_SHEET_BYTES // 10**6} MB or {MAX_ROWS:,} rows.")
     if path.stat().st_size > MAX_SHEET_BYTES:
-        raise UserError(f"{path} is over the limit of {MAX_SHEET_BYTES // 10**6} MB for a sheet.")
+        raise too_large
     try:
-        if path.suffix.lower() == ".xlsx":
+        if _is_workbook(path):
             import openpyxl
 
-            for worksheet in openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True):
+            content = io.BytesIO(path.read_bytes())
+            if sum(member.file_size for member in ZipFile(content).infolist()) > MAX_SHEET_BYTES:
+                raise too_large
+            for worksheet in openpyxl.load_workbook(content, read_only=True, data_only=True):
+                worksheet.reset_dimensions()  # some programs state too few rows, and the rest would be lost
                 yield [[_clean(cell) for cell in line] for line in worksheet.iter_rows(values_only=True)]
         else:
             text = path.read_text(encoding="utf-8-sig")
+            if text.count("\n") > MAX_ROWS:
+                raise too_large
             for separator in ",;\t|":
                 lines = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
                 yield [[_clean(cell) for cell in line] for line in lines]
-    except (UnicodeDecodeError, csv.Error, BadZipFile) as error:
+    except (UnicodeDecodeError, csv.Error, BadZipFile, KeyError) as error:
         raise UserError(f"{path} cannot be read ({error}). Save it as xlsx, or as CSV in UTF-8.") from error
+
+
+def _is_workbook(path: Path) -> bool:
+    return path.suffix.lower() == ".xlsx"
 
 
 def _clean(cell: object) -> str:

@@ -33,9 +33,9 @@ class SlideFiles(Cohort):
 
     def read(self) -> Roster:
         suffixes = FEATURE_SUFFIXES if self.are_features else SLIDE_SUFFIXES
-        files = FileIndex(self.paths, suffixes, NO_BAGS if self.are_features else ())
-        found = files.all()
-        if idle := [path for path in self.paths if not any(file.is_relative_to(path) for file in found)]:
+        ignored = NO_BAGS if self.are_features else ()
+        files, folders = FileIndex(self.paths, suffixes, ignored), tuple(filter(Path.is_dir, self.paths))
+        if idle := [path for path in self.paths if not FileIndex([path], suffixes, ignored).all()]:
             raise UserError(f"Found no slide at {listing(idle)}. Known endings: {' '.join(suffixes)}.")
         slides = [
             Slide(
@@ -43,9 +43,10 @@ class SlideFiles(Cohort):
                 name,
                 center=self.center,
                 path=None if self.are_features else files.find(name),
+                folders=folders,
                 fallback_mpp=self.mpp,
                 downsample=self.downsample,
             )
-            for name in sorted(set(map(files.id_of, found)))
+            for name in sorted(set(map(files.id_of, files.all())))
         ]
         return Roster(slides)

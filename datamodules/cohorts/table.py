@@ -113,7 +113,7 @@ class Table(Cohort):
     def _sheet_path(self) -> Path:
         if self.labels is not None:
             return Path(self.labels).expanduser()
-        found = [path for suffix in ("csv", "tsv", "xlsx") if (path := self.root / f"labels.{suffix}").is_file()]
+        found = sorted(path for path in self.root.glob("*") if re.fullmatch(r"labels\.(csv|tsv|xlsx)", path.name, re.I))
         if len(found) > 1:
             raise UserError(f"There are several label sheets: {listing(found)}. Name one with cohort.labels.")
         return found[0] if found else self.root / "labels.csv"

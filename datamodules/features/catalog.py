@@ -13,23 +13,25 @@ from tqdm import tqdm
 from datamodules.cohorts.cohort import Slide
 from datamodules.errors import UnusableSlide, listing
 from datamodules.files import read_json, write_json
-from datamodules.slides.formats import open_slide
+from datamodules.slides.formats import files_of, open_slide
 
 _BLOCKS, _BLOCK_BYTES = 32, 16_384
 _WHOLE_FILE_BYTES = 4_000_000
 
 
 def fingerprint(path: Path) -> str:
-    """A hash of the file's size, its two ends and blocks spread between them. Small files count whole."""
-    size = path.stat().st_size
-    content = hashlib.sha256(str(size).encode())
-    with path.open("rb", buffering=0) as file:
-        if size <= _WHOLE_FILE_BYTES:
-            content.update(file.read())
-        else:
-            for block in range(_BLOCKS):
-                file.seek(block * (size - _BLOCK_BYTES) // (_BLOCKS - 1))
-                content.update(file.read(_BLOCK_BYTES))
+    """A hash of each file's size, its two ends and blocks spread between them. Small files count whole."""
+    content = hashlib.sha256()
+    for part in files_of(path):
+        size = part.stat().st_size
+        content.update(str(size).encode())
+        with part.open("rb", buffering=0) as file:
+            if size <= _WHOLE_FILE_BYTES:
+                content.update(file.read())
+            else:
+                for block in range(_BLOCKS):
+                    file.seek(block * (size - _BLOCK_BYTES) // (_BLOCKS - 1))
+                    content.update(file.read(_BLOCK_BYTES))
     return content.hexdigest()[:32]
 
 
@@ -76,8 +78,9 @@ class Catalog:
         return found, skipped
 
     def _of_file(self, slide_id: str, path: Path, known: Header | None) -> Header:
-        status = path.stat()
-        stamp = [status.st_size, status.st_mtime_ns]
+        # The time of the last change of status also shows a file that was replaced with its old date kept.
+        statuses = [file.stat() for file in files_of(path)]
+        stamp = [value for each in statuses for value in (each.st_size, each.st_mtime_ns, each.st_ctime_ns)]
         if known and known.stamp == stamp:
             return known
         with open_slide(path) as reader:

@@ -23,6 +23,7 @@ class PatchNetwork(nn.Module):
         self.input_size, self.token_and_mean = input_size, token_and_mean
         self.register_buffer("scale", 1 / (255 * torch.tensor(std)).view(3, 1, 1), persistent=False)
         self.register_buffer("shift", -(torch.tensor(mean) / torch.tensor(std)).view(3, 1, 1), persistent=False)
+        self._attentions = [layer for layer in backbone.modules() if getattr(layer, "fused_attn", False)]
         self.eval().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def train(self, mode: bool = True) -> "PatchNetwork":
@@ -30,6 +31,10 @@ class PatchNetwork(nn.Module):
         return super().train(False)
 
     def forward(self, patches: Tensor) -> Tensor:
+        # Without AMX, a CPU's fused attention takes twice as long in bfloat16 as timm's plain one.
+        slow = patches.is_cpu and torch.is_autocast_enabled("cpu") and not torch.cpu._is_amx_tile_supported()
+        for layer in self._attentions:
+            layer.fused_attn = not slow
         images = patches.permute(0, 3, 1, 2).to(self.scale.dtype)
         if self.input_size not in (None, images.shape[-1]):
             images = F.interpolate(images, self.input_size, mode="bilinear", antialias=True)

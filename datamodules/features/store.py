@@ -10,6 +10,7 @@ import numpy as np
 from filelock import FileLock
 
 from datamodules.cohorts.cohort import Slide
+from datamodules.errors import UserError
 from datamodules.features.encoders import TimmEncoder
 from datamodules.features.exported import export_encoder
 from datamodules.features.function import PatchFunction
@@ -44,7 +45,7 @@ class Entry:
 
     def grid(self) -> Grid:
         saved = read_json(self._grid_file)
-        coords = np.load(self.coords).astype(np.int64)
+        coords = _load(self.coords).astype(np.int64)
         return Grid(coords, saved["extent"], saved["stride"], tuple(saved["size"]), saved["mpp"], tuple(saved["glass"]))
 
     def save_grid(self, grid: Grid, thumbnail: np.ndarray) -> None:
@@ -60,7 +61,7 @@ class Entry:
         return self.folder / f"{name}-{digest([settings, self.full_precision])}.npy"
 
     def rows(self, function: PatchFunction) -> np.ndarray:
-        return np.load(self.file(function))
+        return _load(self.file(function))
 
     @contextmanager
     def writer(self, function: PatchFunction, count: int) -> Iterator[Callable[[np.ndarray], None]]:
@@ -74,6 +75,13 @@ class Entry:
                 file.write(rows.tobytes())
 
             yield append
+
+
+def _load(path: Path) -> np.ndarray:
+    try:
+        return np.load(path)
+    except (ValueError, EOFError) as error:
+        raise UserError(f"{path} is damaged ({error}). Delete its folder, and run again.") from error
 
 
 class Store:

@@ -16,7 +16,7 @@ from datamodules.slides.tiling import Grid
 from datamodules.task import Task, means_negative
 
 OUTLINE_SUFFIXES = (".xml", ".geojson")
-MAX_OUTLINE_BYTES = 200_000_000
+MAX_OUTLINE_BYTES, MAX_VERTICES = 200_000_000, 2_000_000
 MIN_COVERAGE = 0.25
 """A patch has a class when this share of it lies inside the class's outlines."""
 _HOLE_GROUPS = ("_2", "exclusion", "ignore*")
@@ -38,13 +38,18 @@ class Outlines:
     """The user's class for some group names, or None to pass them over."""
 
     def shapes(self) -> Shapes:
-        if self.path.stat().st_size > MAX_OUTLINE_BYTES:
-            raise UserError(f"{self.path} is over the limit of {MAX_OUTLINE_BYTES // 10**6} MB for outlines.")
+        file, is_qupath = self.path / (self.member or ""), self.path.suffix.lower() == ".geojson"
+        with (zipfile.Path(self.path, self.member) if self.member else self.path).open("rb") as opened:
+            content = opened.read(MAX_OUTLINE_BYTES + 1)
+        if len(content) > MAX_OUTLINE_BYTES or content.count(b"[" if is_qupath else b"<Coordinate ") > MAX_VERTICES:
+            raise UserError(
+                f"{file} is over the limit of {MAX_OUTLINE_BYTES // 10**6} MB or {MAX_VERTICES:,} vertices. "
+                "Export the annotations alone, without detections, or simplify them."
+            )
         try:
-            content = (zipfile.Path(self.path, self.member) if self.member else self.path).read_bytes()
-            return (qupath_shapes if self.path.suffix.lower() == ".geojson" else asap_shapes)(content)
+            return (qupath_shapes if is_qupath else asap_shapes)(content)
         except (ElementTree.ParseError, ValueError, KeyError, AttributeError, shapely.errors.ShapelyError) as error:
-            raise UserError(f"{self.path / (self.member or '')} cannot be read as outlines: {error}") from error
+            raise UserError(f"{file} cannot be read as outlines: {error}") from error
 
     def area(self) -> shapely.Geometry:
         """Everything that is outlined, less the holes."""

@@ -14,8 +14,9 @@ from datamodules.errors import UnusableSlide, UserError
 
 TIFF_SUFFIXES = (".ome.tiff", ".ome.tif", ".svs", ".tiff", ".tif", ".btf", ".ndpi")
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
-OPENSLIDE_FORMATS = {".dcm": "DICOM", ".mrxs": "MIRAX", ".scn": "Leica", ".bif": "Ventana", ".vms": "Hamamatsu VMS"}
-SLIDE_SUFFIXES = (*TIFF_SUFFIXES, *PICTURE_SUFFIXES, *OPENSLIDE_FORMATS)
+OPENSLIDE_SUFFIXES = {".mrxs": "MIRAX", ".scn": "Leica", ".bif": "Ventana"}
+DICOM_SUFFIX = ".dcm"
+SLIDE_SUFFIXES = (*TIFF_SUFFIXES, *PICTURE_SUFFIXES, *OPENSLIDE_SUFFIXES, DICOM_SUFFIX)
 
 MPP_RANGE = (0.05, 20.0)
 MAX_SIDE = 2_000_000
@@ -62,6 +63,9 @@ class Reader(ABC):
     levels: list[Level]
     stated_mpp: float | None = None
     scanner: str = ""
+
+    @abstractmethod
+    def __init__(self, path: Path) -> None: ...
 
     @abstractmethod
     def tile(self, level: int, column: int, row: int) -> np.ndarray | None:

@@ -4,9 +4,11 @@ import threading
 import warnings
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
-from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG, RESUNIT
+from PIL import Image
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, RESUNIT
 from tiffslide import TiffSlide
 
 from datamodules.errors import UnusableSlide
@@ -17,6 +19,8 @@ _MIN_TILE_HEIGHT = 128
 _JPEG = (COMPRESSION.JPEG, COMPRESSION.OJPEG, COMPRESSION.ALT_JPEG)
 _JPEG_2000 = (COMPRESSION.APERIO_JP2000_YCBC, COMPRESSION.APERIO_JP2000_RGB, COMPRESSION.JPEG2000)
 _END_OF_JPEG = b"\xff\xd9"
+_CODESTREAM, _CHROMA_STEP = b"\xff\x4f\xff\x51", 46
+_MICRONS = {"nm": 1e-3, "µm": 1.0, "um": 1.0, "mm": 1e3, "cm": 1e4}
 
 
 class TiffReader(Reader):
@@ -33,12 +37,20 @@ class TiffReader(Reader):
     def _read_header(self) -> None:
         slide = TiffSlide(self._file, tifffile_options={"name": self.path.name})
         tiff = slide.ts_tifffile
-        series, properties = tiff.series[0], _properties(slide)
+        # A converted file may hold its label or overview first.
+        number = max(range(len(tiff.series)), key=lambda number: tiff.series[number].size) if tiff.is_ome else 0
+        series = tiff.series[number]
         self._pages: list[Any] = [level.keyframe for level in series.levels]
         self._check_pixels(self._pages[0])
         if series.axes not in ("YXS", "SYX"):
             raise UnusableSlide(f"{self.path.name} is a stack of images (axes {series.axes}), not one slide")
-        self.stated_mpp = _ome_mpp(tiff.ome_metadata) if tiff.ome_metadata else properties.get("tiffslide.mpp-x")
+        properties = {} if tiff.is_ome else _properties(slide)
+        self.stated_mpp = properties.get("tiffslide.mpp-x")
+        if tiff.ome_metadata:
+            scales = _ome_mpps(tiff.ome_metadata)
+            self.stated_mpp = scales[number]
+            if self.stated_mpp and scales.count(self.stated_mpp) > 1:
+                raise UnusableSlide(f"{self.path.name} holds several scenes. Export each as a slide of its own")
         self.scanner = " ".join(str(properties.get(k) or "") for k in ("tiffslide.vendor", "aperio.ScanScope ID"))
         self.scanner = self.scanner.strip()
         self.levels = []
@@ -58,7 +70,11 @@ class TiffReader(Reader):
         decodes_to_rgb = page.photometric == PHOTOMETRIC.RGB or (
             page.photometric == PHOTOMETRIC.YCBCR and page.compression in (*_JPEG, *_JPEG_2000)
         )
-        if not decodes_to_rgb or page.dtype != np.uint8 or page.samplesperpixel not in (3, 4):
+        is_colour = page.samplesperpixel == 3 or page.extrasamples in (
+            (EXTRASAMPLE.UNASSALPHA,),
+            (EXTRASAMPLE.ASSOCALPHA,),
+        )
+        if not decodes_to_rgb or page.dtype != np.uint8 or not is_colour:
             raise UnusableSlide(
                 f"{self.path.name} is not 8-bit RGB: it holds {page.samplesperpixel} channel(s) of "
                 f"{page.bitspersample}-bit {PHOTOMETRIC(page.photometric).name}"
@@ -95,7 +111,10 @@ class TiffReader(Reader):
             # libjpeg paints the rest of a cut-off tile grey instead of failing. NDPI's tiles have no end marker.
             if page.compression == COMPRESSION.JPEG and not page.jpegheader and data.rfind(_END_OF_JPEG) < 0:
                 raise UnusableSlide(f"{self.path.name} cannot be decoded: JPEG tile {index} is cut short")
-            return page.decode(data, index, jpegtables=page.jpegtables, jpegheader=page.jpegheader)[0][0]
+            pixels = page.decode(data, index, jpegtables=page.jpegtables, jpegheader=page.jpegheader)[0][0]
+            if page.compression == COMPRESSION.APERIO_JP2000_YCBC and _stays_ycbcr(data):
+                return np.asarray(Image.frombytes("YCbCr", pixels.shape[1::-1], pixels.tobytes()).convert("RGB"))
+            return pixels
 
     def close(self) -> None:
         self._file.close()
@@ -116,11 +135,15 @@ def _segment_size(page: Any) -> tuple[int, int]:
     return (page.tilewidth, page.tilelength) if page.is_tiled else (page.imagewidth, page.rowsperstrip)
 
 
-def _ome_mpp(xml: str) -> float | None:
-    from xml.etree import ElementTree
+def _stays_ycbcr(data: bytes) -> bool:
+    """The JPEG 2000 decoder turns a bare codestream into RGB only if its header shows subsampled chroma."""
+    return data.startswith(_CODESTREAM) and data[_CHROMA_STEP] == 1
 
-    pixels = ElementTree.fromstring(xml).find(".//{*}Pixels")
-    if pixels is None or "PhysicalSizeX" not in pixels.attrib:
-        return None
-    microns = {"nm": 1e-3, "µm": 1.0, "um": 1.0, "mm": 1e3, "cm": 1e4}.get(pixels.get("PhysicalSizeXUnit", "µm"))
-    return microns and float(pixels.attrib["PhysicalSizeX"]) * microns
+
+def _ome_mpps(xml: str) -> list[float | None]:
+    """One for each image."""
+    scales = []
+    for pixels in ElementTree.fromstring(xml).iterfind(".//{*}Pixels"):
+        microns, size = _MICRONS.get(pixels.get("PhysicalSizeXUnit", "µm")), pixels.get("PhysicalSizeX")
+        scales.append(float(size) * microns if size and microns else None)
+    return scales

@@ -19,6 +19,9 @@ _SQUARE = np.ones((3, 3), np.uint8)
 # HSV boxes (hue in half degrees): green and turquoise markers, then blue ones, which need more saturation than
 # haematoxylin has.
 _INKS = (((38, 50, 0), (98, 255, 255)), ((98, 128, 0), (124, 255, 255)))
+# Red and orange markers have the colours of blood, so their shape and place must tell them.
+_REDS = (((0, 150, 0), (18, 255, 255)), ((168, 150, 0), (180, 255, 255)))
+_STROKE_LENGTH, _STROKE_ON_GLASS = 5, 0.5
 
 
 def glass_colour(thumbnail: np.ndarray) -> Colour:
@@ -50,9 +53,32 @@ def tissue_mask(thumbnail: np.ndarray, glass: Colour, min_stain: float, drop_ink
     mask = cv2.morphologyEx(cv2.medianBlur(mask, 3), cv2.MORPH_CLOSE, _SQUARE)
     if drop_ink:
         hsv = cv2.cvtColor(cv2.LUT(thumbnail, _table(transmitted * 255)), cv2.COLOR_RGB2HSV)
-        ink = np.bitwise_or.reduce([cv2.inRange(hsv, np.array(low), np.array(high)) for low, high in _INKS])
-        mask[cv2.dilate(cv2.medianBlur(ink, 3), _SQUARE, iterations=2) > 0] = 0
+        ink = _within(hsv, _INKS) | _strokes(_within(hsv, _REDS), mask)
+        mask[cv2.dilate(ink, _SQUARE, iterations=2) > 0] = 0
     return mask
+
+
+def _within(hsv: np.ndarray, boxes: tuple) -> np.ndarray:
+    inside = np.bitwise_or.reduce([cv2.inRange(hsv, np.array(low), np.array(high)) for low, high in boxes])
+    return cv2.medianBlur(inside, 3)
+
+
+def _strokes(coloured: np.ndarray, stained: np.ndarray) -> np.ndarray:
+    """The coloured regions that are many times as long as wide, and border mostly on glass."""
+    strokes = np.zeros_like(coloured)
+    if not coloured.any():
+        return strokes
+    _, regions, boxes, _ = cv2.connectedComponentsWithStats(coloured)
+    for number, (left, top, width, height, area) in enumerate(boxes.tolist()[1:], 1):
+        window = slice(max(0, top - 4), top + height + 4), slice(max(0, left - 4), left + width + 4)
+        region = (regions[window] == number).view(np.uint8)
+        thickness = 2 * cv2.distanceTransform(region, cv2.DIST_L2, 3).max().item()
+        if area > _STROKE_LENGTH * thickness**2:
+            # The first pixels beyond a stroke still have some of its colour.
+            rim = cv2.dilate(region, _SQUARE, iterations=4) > cv2.dilate(region, _SQUARE, iterations=2)
+            if rim.any() and 1 - stained[window][rim].mean() > _STROKE_ON_GLASS:
+                strokes[window] |= region
+    return strokes
 
 
 def _table(values: np.ndarray) -> np.ndarray:

@@ -40,7 +40,9 @@ class NystromBlock(nn.Module):
         queries, keys, values = (part.transpose(0, 1)[None] for part in parts.unbind(1))
         query_marks, key_marks = (part.unflatten(2, (self.landmarks, -1)).mean(3) for part in (queries, keys))
         scale = queries.shape[-1] ** -0.5
-        inverse = pseudo_inverse((query_marks @ key_marks.mT * scale).softmax(-1))
+        with torch.autocast(tokens.device.type, enabled=False):  # the iteration is unstable in half precision
+            marks = query_marks.to(tokens.dtype) @ key_marks.to(tokens.dtype).mT
+            inverse = pseudo_inverse((marks * scale).softmax(-1))
         summary = inverse @ F.scaled_dot_product_attention(query_marks, keys, values)
         rows = slice(padding, padding + 1 if only_first else None)
         mixed = F.scaled_dot_product_attention(queries[:, :, rows], key_marks, summary)[0].transpose(0, 1).flatten(1)
@@ -55,8 +57,9 @@ class NystromBlock(nn.Module):
     def _convolve(self, values: Tensor) -> Tensor:
         """Each head's kernel along the tokens, as a depthwise convolution in channels-last order."""
         kernels = self.value_conv.weight.repeat_interleave(values.shape[1] // _HEADS, 0)[:, :, None]
-        image = values[None, None].permute(0, 3, 1, 2)
-        return F.conv2d(image, kernels, padding=(0, _VALUE_KERNEL // 2), groups=len(kernels))[0, :, 0].T
+        image = values[None, None].permute(0, 3, 1, 2).to(kernels.dtype)
+        with torch.autocast(values.device.type, enabled=False):  # oneDNN can hang on this kernel in bfloat16
+            return F.conv2d(image, kernels, padding=(0, _VALUE_KERNEL // 2), groups=len(kernels))[0, :, 0].T
 
 
 class TransMil(Aggregator):

@@ -48,13 +48,14 @@ def _estimate(study: Study, sample: list[Slide]) -> str:
     if not (sample := [slide for slide in sample if slide.path]):
         return f"Still to encode: {len(missing):,} slides."
     assert isinstance(study.data, FeatureBags)
-    device = make_trainer(study.experiment).strategy.root_device
+    trainer = make_trainer(study.experiment)
+    device, ranks = trainer.strategy.root_device, trainer.num_devices
     seconds, size = study.data.extraction(device).trial(max(sample, key=study.data.size))
     patches = sum(map(study.data.size, sample)) / sum(map(_area, sample)) * sum(map(_area, missing))
-    minutes = patches * seconds / study.ranks / 60
+    minutes = patches * seconds / ranks / 60
     return (
         f"Still to encode: {len(missing):,} slides, about {patches:,.0f} patches, {patches * size / 1e9:.2f} GB and "
-        f"{f'{minutes / 60:.1f} hours' if minutes >= 60 else f'{minutes:.1f} minutes'} on {study.ranks} × "
+        f"{f'{minutes / 60:.1f} hours' if minutes >= 60 else f'{minutes:.1f} minutes'} on {ranks} × "
         f"{device.type}. Estimated from {len(sample)} slides; training comes on top."
     )
 

@@ -52,8 +52,6 @@ def predict(
         raise UserError(
             f"{source.path} is a pretraining run, which predicts nothing. List its encoder in an experiment."
         )
-    if folder.record.exists():
-        raise UserError(f"{folder.path} holds a training run. Name another --output.")
     given = [Path(path).expanduser() for path in ([slides] if isinstance(slides, str | Path) else slides)]
     experiment = _experiment(source, given, folder.path, [*arguments, *as_arguments(overrides)])
     study = Study(experiment, labelled_only=False)
@@ -62,7 +60,10 @@ def predict(
     study.identified = [replace(slide, labels=_known_labels(slide, task)) for slide in study.identified]
     _match_scale(study, trained.get("native_mpp"))
     study.check_outlines()
+    print(f"{title}: predicting {len(study.slides):,} slides", *study.findings(), sep="\n", flush=True)
+    told = len(study.notes)
     with folder.locked():
+        folder.claim_for_predictions([source.path, *given])
         study.prepare()
         if not study.slides:
             raise UserError(f"No slide can be used.\n{describe_skipped(study.skipped)}")
@@ -79,7 +80,10 @@ def predict(
         _write_results(study, folder, [verdicts[slide.slide_id] for slide in study.slides], title)
     results = Results(folder.path)
     print(
-        *(f"Note: {note}" for note in study.notes), f"Predictions: {folder.path / 'predictions.csv'}", results, sep="\n"
+        *(f"Note: {note}" for note in study.notes[told:]),
+        f"Predictions: {folder.path / 'predictions.csv'}",
+        results,
+        sep="\n",
     )
     return results
 
@@ -89,7 +93,10 @@ def _experiment(run: RunFolder, given: list[Path], output: Path, arguments: list
     if absent := [path for path in given if not path.exists()]:
         raise UserError(f"There is nothing at {listing(absent)}.")
     sheets = [path for path in given if path.suffix.lower() in _SHEETS]
-    places = [str(path) for path in given if path not in sheets] or [str(sheets[0].parent)]
+    places = [str(path) for path in given if path not in sheets]
+    if not places:
+        beside = sheets[0].parent
+        places = [str(beside / "slides" if (beside / "slides").is_dir() else beside)]
     if len(sheets) > 1:
         raise UserError(f"Give one sheet at a time, not {listing(sheets)}.")
     settings = run.read_config()
@@ -107,7 +114,8 @@ def _experiment(run: RunFolder, given: list[Path], output: Path, arguments: list
         cohort["init_args"] = {"root": str(sheets[0].parent), "labels": str(sheets[0]), "slides": places}
     kept = {key: settings[key] for key in ("data", "model", "evaluation")}
     trainer = {"precision": settings["trainer"].get("precision")}
-    return Experiment.parse(str(run.config), json.dumps(kept | {"cohort": cohort, "trainer": trainer}), arguments)
+    kept |= {"cohort": cohort, "trainer": trainer, "output": str(output)}
+    return Experiment.parse(str(run.config), json.dumps(kept), arguments)
 
 
 class NewSlides(Table):

@@ -16,6 +16,9 @@ def prepare(experiment: Names, overrides: Mapping[str, Any] | None = None, argum
     """Stores the features of every listed slide, labelled or not, and draws where its patches lie."""
     for each in load_experiments(experiment, overrides, arguments):
         study = Study(each, labelled_only=False)
+        print(
+            f"{each.name}: {len(study.slides):,} slides", study.data.describe(), *study.findings(), sep="\n", flush=True
+        )
         study.prepare()
         if not each.pretrains:
             study.data.encoder_files()  # training may happen where the weights cannot be downloaded
@@ -29,7 +32,6 @@ def prepare(experiment: Names, overrides: Mapping[str, Any] | None = None, argum
         write_previews(
             study.data, slides + [s for s in study.identified if study.skipped.get(s.slide_id) == NO_TISSUE], output
         )
-        print(*(f"Note: {note}\n" for note in study.notes), sep="", end="")
         print(f"{len(slides):,} slides with {sum(map(study.data.size, slides)):,} patches are ready.")
         if study.skipped:
             print(f"Skipped {len(study.skipped)}:\n{describe_skipped(study.skipped)}")

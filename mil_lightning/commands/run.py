@@ -1,12 +1,12 @@
 """`lightning run`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 from datamodules import FeatureBags
-from datamodules.features.catalog import fingerprint
 from datamodules.files import digest, read_json, write_json
 from datamodules.splits import Fold
 from mil_lightning.evaluation.held_out import HeldOut, held_out_cases
@@ -18,8 +18,9 @@ from mil_lightning.results import Results
 from mil_lightning.run_folder import FORMAT, RunFolder
 from mil_lightning.study import Study
 from mil_lightning.training.fold import train_fold
+from mil_lightning.training.jobs import started
 from mil_lightning.training.pretrain import pretrain
-from mil_lightning.training.ranks import on_ranks
+from mil_lightning.training.ranks import assists, on_devices
 
 
 @command()
@@ -37,7 +38,15 @@ def run(
         The results, or a list of them for several experiments or seeds.
     """
     experiments = load_experiments(experiment, overrides, arguments)
-    results = [_run(seeded) for each in experiments for seeded in each.per_seed()]
+    seeded = [one for each in experiments for one in each.per_seed()]
+    with ExitStack() as stack:
+        runs = [stack.enter_context(closing(_run(each))) for each in seeded]
+        # A run pauses once its folds are with a cluster, so that all runs' folds queue together.
+        for steps in (*runs, *runs):
+            next(steps, None)
+    if any(map(assists, seeded)):
+        return []
+    results = [Results(each.output) for each in seeded]
     tested = [each for each in experiments if not each.pretrains]
     if len(results) > 1 and tested:
         from mil_lightning.commands.compare import compare
@@ -47,31 +56,44 @@ def run(
     return results[0] if len(results) == 1 else results
 
 
-def _run(experiment: Experiment) -> Results:
-    (pretrain if experiment.pretrains else _train_and_test)(experiment)
-    results = Results(experiment.output)
-    print(results, flush=True)
-    return results
+def _run(experiment: Experiment) -> Generator[None, None, None]:
+    yield from (pretrain if experiment.pretrains else _train_and_test)(experiment)
+    if not assists(experiment):
+        print(Results(experiment.output), flush=True)
 
 
-def _train_and_test(experiment: Experiment) -> None:
+def _train_and_test(experiment: Experiment) -> Iterator[None]:
     study, folder = Study(experiment), RunFolder(experiment.output)
     folds = study.folds()
     print(study.describe(folds), flush=True)
+    if assists(experiment):
+        folder.resumes(experiment, study.inputs())
+        study.prepare()
+        for piece in _unfinished(study, folder, study.folds()):
+            on_devices(experiment, train_fold, *piece)
+        return
     with folder.locked():
-        folder.claim(experiment, study.inputs())
-        outlines = {slide.slide_id: fingerprint(slide.outlines.path) for slide in study.slides if slide.outlines}
+        folder.claim(experiment, inputs := study.inputs())
         shown = [
             value for key, value in experiment.plain().items() if key in ("cohort", "evaluation", "qupath", "wandb")
         ]
-        scored = digest([study.inputs(), outlines, shown])
+        scored = digest([inputs, study.outlines_digest, shown])
         complete = folder.report.exists() and all(folder.is_finished(fold.name) for fold in folds)
         if not (complete and folder.metrics.exists() and read_json(folder.metrics)["scored"] == scored):
             folder.metrics.unlink(missing_ok=True)
-            _finish(study, folder, _train(study, folder), scored)
+            folds = _prepare(study, folder)
+            with started(experiment, train_fold, _unfinished(study, folder, folds)) as wait:
+                if experiment.settings.cluster:
+                    yield
+                wait()
+            _finish(study, folder, folds, scored)
 
 
-def _train(study: Study, folder: RunFolder) -> list[Fold]:
+def _unfinished(study: Study, folder: RunFolder, folds: list[Fold]) -> list[tuple]:
+    return [(study.data, fold, study.task) for fold in folds if not folder.is_finished(fold.name)]
+
+
+def _prepare(study: Study, folder: RunFolder) -> list[Fold]:
     study.check_outlines()
     study.prepare()
     folder.save_skipped(study.skipped)
@@ -81,9 +103,6 @@ def _train(study: Study, folder: RunFolder) -> list[Fold]:
     remarks = study.data.tabulate(study.slides, folder.path)
     print(*(f"Note: {note}\n" for note in remarks), sep="", end="")
     study.notes += remarks
-    for fold in folds:
-        if not folder.is_finished(fold.name):
-            on_ranks(study.ranks, train_fold, study.experiment, study.data, fold, study.task)
     return folds
 
 

@@ -1,4 +1,4 @@
-"""Runs a function on every device.
+"""Runs a function on every device of this node.
 
 Lightning's DDP starts its ranks by running the command line again. So work for several devices goes to a child process
 that does this one thing, and the parent, which may be a notebook, only waits for it.
@@ -16,12 +16,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
+from lightning.fabric.plugins.environments import SLURMEnvironment
 from torch import distributed
 
 from datamodules import UserError
+from mil_lightning.experiment import Experiment
 from mil_lightning.process import expected_failures, set_up_process
+from mil_lightning.training.trainer import make_trainer
 
 T = TypeVar("T")
+_MEETING = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK")
 
 
 def gather(mine: dict[str, T]) -> dict[str, T]:
@@ -33,16 +37,34 @@ def gather(mine: dict[str, T]) -> dict[str, T]:
     return {name: value for part in parts for name, value in part.items()}
 
 
-def on_ranks(ranks: int, function: Callable[..., T], *arguments: Any) -> T:
-    """Returns what the function returns on rank 0."""
-    if ranks == 1:
-        return function(*arguments)
+def meeting() -> dict[str, str]:
+    """Where several nodes find each other, and which of them this is."""
+    if all(name in os.environ for name in _MEETING):
+        return {name: os.environ[name] for name in _MEETING}
+    if "SLURM_STEP_ID" not in os.environ:
+        raise UserError(
+            f"trainer.num_nodes needs a cluster section, or srun with one task per node, or {', '.join(_MEETING)} set."
+        )
+    slurm = SLURMEnvironment()
+    return dict(zip(_MEETING, map(str, (slurm.main_address, slurm.main_port, slurm.node_rank())), strict=True))
+
+
+def assists(experiment: Experiment) -> bool:
+    """Whether this is a further node that the user started. Only the first one writes the run's results."""
+    settings = experiment.settings
+    return settings.trainer.num_nodes > 1 and settings.cluster is None and meeting()["NODE_RANK"] != "0"
+
+
+def on_devices(experiment: Experiment, function: Callable[..., T], *arguments: Any) -> T:
+    """Returns what `function(experiment, *arguments)` returns on this node's first device."""
+    trainer = make_trainer(experiment)
+    if trainer.num_devices * trainer.num_nodes == 1:
+        return function(experiment, *arguments)
+    environment = {name: value for name, value in os.environ.items() if name not in _MEETING}
+    environment |= {"PYTHONPATH": os.pathsep.join(sys.path)} | (meeting() if trainer.num_nodes > 1 else {})
     with TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "job").write_bytes(pickle.dumps((function, arguments)))
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-        # Inside a SLURM allocation Lightning would wait for srun to start the ranks; this name tells it not to.
-        environment["SLURM_JOB_NAME"] = "interactive"
+        (folder / "job").write_bytes(pickle.dumps((function, (experiment, *arguments))))
         command = [sys.executable, "-m", __name__, name]
         with subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True) as child:
             try:
@@ -73,7 +95,7 @@ def _work(folder: Path) -> None:
     except UserError as error:
         (folder / "error").write_text(str(error))
         os.killpg(0, signal.SIGKILL)  # the other ranks would wait for this one
-    if distributed.get_rank() == 0:
+    if os.environ["LOCAL_RANK"] == "0":
         (folder / "result").write_bytes(pickle.dumps(result))
     distributed.barrier()
     distributed.destroy_process_group()

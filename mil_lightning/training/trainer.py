@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from lightning import Callback, Trainer
+from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.strategies import DDPStrategy
 
@@ -18,7 +19,8 @@ def make_trainer(experiment: Experiment, callbacks: Sequence[Callback] = (), tit
     options = {**experiment.make("trainer"), **given}
     own = [*callbacks, Progress(title)] if options["enable_progress_bar"] is not False else callbacks
     options["callbacks"] = [*_as_list(options["callbacks"]), *own]
-    options["plugins"] = [*_as_list(options["plugins"]), AtomicCheckpointIO()]
+    # Inside a SLURM allocation, Lightning would otherwise expect srun to have started the ranks.
+    options["plugins"] = [*_as_list(options["plugins"]), AtomicCheckpointIO(), LightningEnvironment()]
     options["enable_progress_bar"] = False
     try:
         trainer = Trainer(**options)

@@ -1,5 +1,6 @@
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -53,6 +54,47 @@ def test_the_store_is_keyed_by_content_and_settings(cohort, tmp_path):
     shutil.copy(cohort / "slides" / "slide_009.tif", slides[1].path)
     now, _ = bags(tmp_path).identify([slide("renamed", path=cohort / "slides" / "renamed.tif"), slides[1]])
     assert bags(tmp_path).unprepared(now) == now[1:]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_after_any_history_a_store_answers_as_an_empty_one(painted, tmp_path, seed):
+    rng, path = np.random.default_rng(seed), tmp_path / "a.tif"
+    for step in range(8):
+        source = painted / "slides" / f"slide_00{rng.integers(3)}.tif"
+        # All versions have one name, size and date.
+        path.write_bytes(source.read_bytes().ljust(200_000, b"\0"))
+        os.utime(path, (0, 0))
+        settings = {"patch_size": int(rng.choice([64, 96])), "mpp": rng.choice([0.5, 1.0]).item()}
+        given, answers = slide("a", path=path, mpp=[None, 0.6][rng.integers(2)]), []
+        for data in (bags(tmp_path, **settings), bags(tmp_path / str(step), **settings)):
+            slides, _ = data.identify([given])
+            data.extract(slides, CPU)
+            answers.append(((bag := data.read(slides[0])).features, bag.coords))
+        torch.testing.assert_close(*answers, rtol=0, atol=0)
+
+
+def test_several_extractions_fill_one_store_and_repeat_no_slide(painted, tmp_path, monkeypatch):
+    passes, read_patches = [], extraction.read_patches
+    alone = bags(tmp_path / "alone")
+    slides = prepared(alone, painted, 12)
+    monkeypatch.setattr(extraction, "read_patches", lambda *given: passes.append(given[0].path) or read_patches(*given))
+    encoder = TimmEncoder("test_resnet", "random")
+    compute = encoder.load(CPU)
+    encoder.load = lambda device: compute
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda _: prepared(bags(tmp_path, encoders=[encoder]), painted, 12), range(3)))
+    assert sorted(passes) == [each.path for each in slides]
+    assert all(torch.equal(bags(tmp_path).read(each).features, alone.read(each).features) for each in slides)
+
+
+def test_a_feature_that_is_not_finite_or_a_damaged_file_is_named(painted, tmp_path):
+    data = bags(tmp_path, encoders=[TimmEncoder("test_resnet", "random", std=(0, 0, 0))])
+    with pytest.raises(UserError, match="not finite on slide_000"):
+        prepared(data, painted, 1)
+    (first,) = prepared(data := bags(tmp_path), painted, 1)
+    data.files(first)[1].write_bytes(b"")
+    with pytest.raises(UserError, match=r"test_resnet.*\.npy is damaged"):
+        data.read(first)
 
 
 def test_changed_weights_are_not_stale_and_wrong_ones_are_refused(painted, tmp_path):

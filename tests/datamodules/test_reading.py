@@ -15,15 +15,9 @@ from datamodules.slides.formats import open_slide
 from datamodules.slides.patches import read_patches, read_thumbnail
 from datamodules.slides.reader import downsample_of
 from datamodules.synthetic.painting import write_pyramid
-from tests.helpers import GLASS, PINK, canvas, corners, found, grid_of
+from tests.helpers import FILL, GLASS, PINK, canvas, corners, found, grid_of, read
 
 NOISE = np.random.default_rng(0).integers(256, size=(700, 900, 3), dtype=np.uint8)
-FILL = (1, 2, 3)
-
-
-def read(path, coords, extent, size=None, **options):
-    with open_slide(path) as reader:
-        return np.concatenate(list(read_patches(reader, np.array(coords), extent, size or extent, FILL, **options)))
 
 
 @pytest.mark.parametrize(
@@ -142,17 +136,6 @@ def test_padded_philips_levels_align_with_level_0(tmp_path):
         tiff.write(image, description=description, **options)
         tiff.write(np.pad(image[::4, ::4], ((0, 192), (0, 192), (0, 0))), **options)
     assert found(grid_of(tmp_path / "a.tif", patch_size=256, mpp=0.5)) == corners(1792, 1792, 2304, 2304, 256)
-
-
-@pytest.mark.parametrize(
-    ("pixels", "cause"),
-    [(NOISE.astype(np.uint16), "16-bit"), (NOISE[..., 0], "1 channel"), (None, "cannot be decoded")],
-)
-def test_what_is_not_8_bit_rgb_is_refused_by_name(tmp_path, pixels, cause):
-    path = tmp_path / "odd.tif"
-    path.write_text("no slide") if pixels is None else tifffile.imwrite(path, pixels)
-    with pytest.raises(UnusableSlide, match=rf"odd\.tif.*{cause}"):
-        open_slide(path)
 
 
 def test_a_cut_off_copy_is_refused(painted, tmp_path):

@@ -1,3 +1,5 @@
+from zipfile import ZipFile
+
 import openpyxl
 import pytest
 
@@ -44,6 +46,25 @@ def summary(roster):
 )
 def test_sheets_as_people_save_them_read_alike(root, text):
     assert summary(read(root, text)) == EXPECTED
+
+
+def test_a_workbook_is_read_whole_or_refused(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["slide_id", "label"], ["a", "x"], ["b", "y"]):
+        book.active.append(row)
+    book.save(tmp_path / "plain.xlsx")
+    with ZipFile(tmp_path / "plain.xlsx") as plain, ZipFile(tmp_path / "Labels.XLSX", "w") as understated:
+        for name in plain.namelist():
+            understated.writestr(name, plain.read(name).replace(b'ref="A1:B3"', b'ref="A1:B2"'))
+    assert [slide.slide_id for slide in Table(str(tmp_path)).read().slides] == ["a", "b"]
+    book.active["B3"] = "#REF!"
+    book.save(tmp_path / "Labels.XLSX")
+    with pytest.raises(UserError, match="row 3: the column label holds a formula's error"):
+        Table(str(tmp_path)).read()
+    book.copy_worksheet(book.active)
+    book.save(tmp_path / "Labels.XLSX")
+    with pytest.raises(UserError, match="has 2 worksheets"):
+        Table(str(tmp_path)).read()
 
 
 def test_xlsx_is_read_from_the_worksheet_with_the_header(root):

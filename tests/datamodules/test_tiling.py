@@ -1,11 +1,12 @@
+import cv2
 import numpy as np
 import pytest
 
 from datamodules.slides.tiling import Tiling, coverage
 from datamodules.synthetic.painting import write_pyramid
-from tests.helpers import GLASS, PINK, canvas, corners, found, grid_of
+from tests.helpers import DARK, GLASS, PINK, canvas, corners, found, grid_of
 
-DARK, FAINT = (90, 40, 120), (236, 218, 230)
+FAINT, BLOOD = (236, 218, 230), (200, 45, 65)
 
 
 @pytest.fixture
@@ -41,6 +42,34 @@ def test_faint_tissue_is_kept_beside_ink_black_and_shadow(patches_on, ink):
     image = canvas(1024, (FAINT, 128, 128, 384, 384))
     image[:, 640:] = ink
     assert patches_on(image) == corners(128, 128, 384, 384, 128)
+
+
+@pytest.mark.parametrize("ink", [(20, 60, 190), (30, 150, 80), (25, 25, 28), (215, 35, 45), (240, 120, 30)])
+def test_a_pen_ring_around_pale_tissue_is_dropped(patches_on, ink):
+    image = cv2.circle(canvas(2048, (FAINT, 768, 768, 1280, 1280)), (1024, 1024), 700, ink, 90)
+    assert patches_on(image) == corners(768, 768, 1280, 1280, 128)
+
+
+def test_blood_is_no_ink(patches_on):
+    vessel, clot = (BLOOD, 64, 256, 960, 384), (BLOOD, 1280, 1280, 1664, 1664)
+    image = canvas(2048, (PINK, 0, 0, 1024, 640), vessel, clot)
+    assert patches_on(image) == corners(0, 0, 1024, 640, 128) | corners(1280, 1280, 1664, 1664, 128)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_tiling_keeps_the_patches_in_a_section_and_none_far_from_it(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    start, slide_mpp = rng.integers(0, 500, 2), rng.uniform(0.24, 0.6)
+    end, (width, height) = start + rng.integers(400, 700, 2), rng.integers(1250, 1500, 2)
+    write_pyramid(tmp_path / "a.tif", canvas(1500, (PINK, *start, *end))[:height, :width], slide_mpp)
+    tiling = {"patch_size": int(rng.integers(32, 90)), "mpp": rng.uniform(0.4, 0.8), "overlap": rng.uniform(0, 0.6)}
+    grid = grid_of(tmp_path / "a.tif", **tiling)
+    assert grid.extent * slide_mpp == pytest.approx(tiling["patch_size"] * tiling["mpp"], rel=0.025)
+    cells = np.array(sorted(corners(0, 0, width, height, grid.stride)))
+    shares = (np.minimum(cells + grid.extent, end) - np.maximum(cells, start)).clip(0).prod(1) / grid.extent**2
+    surely, maybe = (set(map(tuple, cells[shares > least].tolist())) for least in (0.45, 0.05))
+    assert surely and surely <= found(grid) <= maybe
+    assert grid.coords.tolist() == sorted(grid.coords.tolist(), key=lambda corner: corner[::-1])
 
 
 def test_a_faint_section_is_found_beside_a_dark_one(patches_on):

@@ -11,7 +11,7 @@ from datamodules.bag_data import PATCH_LABELS
 from mil_lightning import baselines, run
 from mil_lightning.baselines.ibmil import Deconfounded
 from mil_lightning.experiment import SHIPPED
-from tests.helpers import TASKS, experiment_file, random_bag
+from tests.helpers import BINARY, TASKS, experiment_file, random_bag
 from vino_lightning import VinoNetwork
 
 METHODS = {
@@ -56,6 +56,20 @@ def test_every_task_every_size_and_a_round_trip(name, task):
         assert output.scores.min() >= 0 and output.scores.max() <= 1
         if model.score_kind == "attention":
             assert output.scores.sum(0).tolist() == pytest.approx([1] * output.scores.shape[1], abs=1e-3)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_the_gradient_in_bfloat16_follows_that_in_float32(name):
+    torch.manual_seed(0)
+    model, gradients = METHODS[name](12, BINARY), []
+    bags = [replace(random_bag(500, seed=n), extras={PATCH_LABELS: torch.randint(2, (500, 2))}) for n in range(2)]
+    for half in (False, True):
+        torch.manual_seed(1)
+        with torch.autocast("cpu", enabled=half):
+            loss = sum(model.step_losses(model.forward_step(bags), list(torch.eye(2))).values())
+        parts = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+        gradients.append(torch.cat([part.flatten() for part in parts]))
+    assert torch.cosine_similarity(*gradients, dim=0) > 0.95
 
 
 @pytest.mark.parametrize(

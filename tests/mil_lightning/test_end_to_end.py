@@ -80,7 +80,7 @@ def test_two_ranks_equal_one_process_that_accumulates(painted, tmp_path, acceler
 def test_a_killed_run_resumes_to_the_same_result(painted, tmp_path):
     settings = QUICK | {"trainer.max_epochs": 2, "split.method": "kfold", "split.folds": 2, "model.select": "last"}
     file = experiment_file(tmp_path / "killed", painted, "PatchClips")
-    arguments = [*flags(settings), "--trainer.callbacks", spy(file.parent, die_at_line=6)]
+    arguments = [*flags(settings), "--trainer.callbacks", spy(file.parent, die_at_epoch="1 True 1")]
     assert command("run", file, *arguments).returncode == -9
     resumed = run(file, arguments=arguments)
     assert (file.parent / "epochs.txt").read_text().splitlines()[5:] == ["1 True 1"] * 2

@@ -27,7 +27,7 @@ def test_aurocs_can_be_read_back_from_offline_runs_and_ids_stay_local(painted, t
     environment = {key: value for key, value in os.environ.items() if not key.startswith("WANDB_")}
     environment |= {"HOME": str(tmp_path), "NETRC": str(tmp_path / "netrc")}
     arguments = [experiment_file(tmp_path, painted), "--wandb.project", "study", "--split.method", "kfold"]
-    arguments += ["--split.folds", 2, "--trainer.callbacks", spy(tmp_path, die_at_line=4)]
+    arguments += ["--split.folds", 2, "--trainer.callbacks", spy(tmp_path, die_at_epoch="1 False 1")]
     assert [command("run", *arguments, env=environment).returncode for _ in range(2)] == [-9, 0]
     logged, ids = {}, {}
     for path in sorted(tmp_path.glob("run/wandb/offline-run-*/*.wandb")):

@@ -1,0 +1,41 @@
+"""The table of `make bench`. Run it on an idle machine."""
+
+import argparse
+import sys
+from functools import partial
+from pathlib import Path
+
+from common import LIGHTNING, WORK, alternate, row, timed_command
+from end_to_end import steps
+from epochs import large_bags, small_bags
+from extraction import commands, encoders, tissue
+from reading import reading
+
+from mil_lightning.process import set_up_process
+
+
+def start_up(source: Path | None) -> None:
+    places = ("--cohort.root", WORK / "demo", "--data.store", WORK / "store", "--output", WORK / "finished")
+    contenders = {
+        "help": partial(timed_command, *LIGHTNING, "--help"),
+        "finished": partial(timed_command, *LIGHTNING, "run", "demo", *places),
+        "import": partial(timed_command, sys.executable, "-c", "import lightning"),
+    }
+    contenders["finished"]()
+    seconds = alternate(contenders, rounds=5)
+    row("`lightning --help`", "`import lightning`", seconds["help"], seconds["import"], "s", 1 / 0.2)
+    row("`lightning run`, finished", "`import lightning`", seconds["finished"], seconds["import"], "s", 1 / 1.5)
+
+
+PARTS = {part.__name__: part for part in (encoders, commands, tissue, reading, large_bags, small_bags, steps, start_up)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tissue", type=Path, help="a small real slide whose pixels fill the test slides")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    args = parser.parse_args()
+    set_up_process()
+    WORK.mkdir(parents=True, exist_ok=True)
+    print("| Work | Beside | Ours : theirs | Our speed | Target |\n|---|---|---|---|---|")
+    for name in args.only:
+        PARTS[name](args.tissue)

@@ -1,0 +1,38 @@
+"""A folder of DICOM files, through wsidicom. OpenSlide refuses some, such as JPEG without chroma subsampling."""
+
+from pathlib import Path
+
+import numpy as np
+import pydicom
+from wsidicom import WsiDicom
+
+from datamodules.errors import UnusableSlide
+from datamodules.slides.formats import files_of
+from datamodules.slides.reader import Level, Reader, blaming
+
+
+class DicomReader(Reader):
+    def __init__(self, path: Path) -> None:
+        self.path, files = path, files_of(path)
+        headers = [pydicom.dcmread(file, stop_before_pixels=True) for file in files]
+        if len({header.SeriesInstanceUID for header in headers}) > 1:
+            raise UnusableSlide(f"{path.name} holds several DICOM series. Give each slide a folder of its own")
+        largest = max(headers, key=lambda header: header.get("TotalPixelMatrixColumns", 0))
+        if (largest.SamplesPerPixel, largest.BitsAllocated) != (3, 8):
+            raise UnusableSlide(
+                f"{path.name} is not 8-bit RGB: it holds {largest.SamplesPerPixel} channel(s) of "
+                f"{largest.BitsAllocated} bits"
+            )
+        self._slide = slide = WsiDicom.open(files)
+        self._indices = [level.level for level in slide.levels]
+        self.stated_mpp, self.scanner = slide.mpp.width, str(largest.get("Manufacturer", ""))
+        self.levels = [
+            Level(*level.size.to_tuple(), 2**level.level, *level.tile_size.to_tuple()) for level in slide.levels
+        ]
+
+    def tile(self, level: int, column: int, row: int) -> np.ndarray:
+        with blaming(self.path):
+            return np.asarray(self._slide.read_tile(self._indices[level], (column, row)))
+
+    def close(self) -> None:
+        self._slide.close()

@@ -1,0 +1,67 @@
+"""The `cluster` section of an experiment."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from datamodules import UserError
+
+
+@dataclass
+class Cluster:
+    """Sends extraction and each fold to a scheduler, as jobs. The command waits for them, and writes the report.
+
+    Args:
+        scheduler: `local` runs the jobs as processes of this machine, to try the set-up.
+        shards: The number of jobs that share the extraction.
+        minutes: A job's time limit. One that reaches it is queued again, and resumes.
+        requeues: How often a job may reach its time limit. After pre-emption it is always queued again.
+        cores: Per node.
+        memory_gb: Per node.
+        gpus: Per node. Left out, it is `trainer.devices`, or 0 if `trainer.accelerator` is `cpu`.
+        slurm: Further options of `sbatch`, such as `{partition: gpu, account: lab}`.
+    """
+
+    scheduler: Literal["slurm", "local"] = "slurm"
+    shards: int = 4
+    minutes: int = 720
+    requeues: int = 10
+    cores: int = 8
+    memory_gb: int = 32
+    gpus: int | None = None
+    slurm: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if min(self.shards, self.cores, self.memory_gb) < 1 or self.minutes < 2:
+            raise UserError("cluster.shards, cores and memory_gb must be 1 or more, and cluster.minutes 2 or more.")
+
+    def executor(self, logs: Path, trainer: Any) -> Any:
+        """`trainer` is the experiment's section."""
+        import submitit
+
+        if self.scheduler == "local":
+            local = submitit.LocalExecutor(logs, max_num_timeout=self.requeues)
+            local.update_parameters(timeout_min=self.minutes, tasks_per_node=trainer.num_nodes)
+            return local
+        if not submitit.SlurmExecutor.affinity() > 0:
+            raise UserError("The cluster section needs SLURM's commands on the PATH. --cluster null runs here instead.")
+        executor = submitit.SlurmExecutor(logs, max_num_timeout=self.requeues)
+        executor.update_parameters(
+            job_name="mil-lightning",
+            time=self.minutes,
+            nodes=trainer.num_nodes,
+            ntasks_per_node=1,  # each node starts its own ranks
+            cpus_per_task=self.cores,
+            mem=f"{self.memory_gb}G",
+            gpus_per_node=self._gpus(trainer) or None,
+            wckey=None,  # some sites refuse a key that they do not know
+            additional_parameters={"requeue": True} | self.slurm,
+        )
+        return executor
+
+    def _gpus(self, trainer: Any) -> int:
+        if self.gpus is not None or trainer.accelerator == "cpu":
+            return self.gpus or 0
+        if not str(trainer.devices).isdigit():
+            raise UserError(f"trainer.devices is {trainer.devices}, so cluster.gpus must say how many to ask for.")
+        return int(trainer.devices)

@@ -1,0 +1,96 @@
+"""Runs pieces of work here, one after the other, or as jobs of the experiment's cluster."""
+
+import os
+import pickle
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from datamodules import UserError
+from datamodules.errors import listing
+from mil_lightning.experiment import Experiment
+from mil_lightning.process import TERMINATED, command
+from mil_lightning.run_folder import RunFolder
+from mil_lightning.training.ranks import on_devices
+
+
+@contextmanager
+def started(
+    experiment: Experiment, function: Callable[..., Any], pieces: Sequence[tuple], in_run_folder: bool = True
+) -> Iterator[Callable[[], list[Any]]]:
+    """Yields a function that waits for `function(experiment, *piece)` of each piece. Leaving cancels what is left."""
+    if not pieces or (cluster := experiment.make("cluster")) is None:
+        yield lambda: [on_devices(experiment, function, *piece) for piece in pieces]
+        return
+    from submitit.core.utils import FailedJobError
+
+    folder = RunFolder(experiment.output.absolute())
+    executor = cluster.executor(folder.jobs, experiment.settings.trainer)
+    job = _Job(experiment, function, folder.lease() if in_run_folder else None)
+    try:
+        jobs = executor.map_array(job, list(map(pickle.dumps, pieces)))
+    except FailedJobError as error:
+        raise UserError(f"The scheduler refused the jobs: {error}") from error
+    print(f"Submitted {listing(each.job_id for each in jobs)}. Their logs are in {folder.jobs}.", flush=True)
+    try:
+        yield lambda: _wait(jobs)
+    finally:
+        for each in jobs:
+            if not each.done():
+                each.cancel(check=False)
+
+
+def _wait(jobs: list[Any]) -> list[Any]:
+    results, waiting = {}, list(jobs)
+    with tqdm(desc="Cluster", total=len(jobs), unit="job", disable=None) as bar:
+        while waiting:
+            time.sleep(1)
+            for job in [job for job in waiting if job.done()]:
+                results[job.job_id] = _result(job)
+                waiting.remove(job)
+                bar.update()
+    return [results[job.job_id] for job in jobs]
+
+
+def _result(job: Any) -> Any:
+    if job.exception():
+        raise UserError(f"Job {job.job_id} failed: see {job.task(0).paths.stderr}. Run again to resume.")
+    by_node = job.results()
+    if messages := dict.fromkeys(str(result) for result in by_node if isinstance(result, UserError)):
+        raise UserError(f"Job {job.job_id}: " + "\n".join(messages))
+    return by_node[0]
+
+
+@dataclass
+class _Job:
+    experiment: Experiment
+    function: Callable[..., Any]
+    lease: Path | None
+
+    def __call__(self, piece: bytes) -> Any:
+        """The piece comes pickled, so that it can be queued again as it was before the work changed it."""
+        import submitit
+
+        # A pre-empted job must end without a result, which would count as that of its next attempt.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))
+        if (job := submitit.JobEnvironment()).cluster == "local":
+            port = 20_000 + int(job.job_id) % 10_000
+            os.environ.update(NODE_RANK=str(job.global_rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+        try:
+            with command(), RunFolder(self.experiment.output).borrowed(self.lease) if self.lease else nullcontext():
+                return on_devices(self.experiment, self.function, *pickle.loads(piece))
+        except UserError as error:
+            return error
+
+    def checkpoint(self, piece: bytes) -> Any:
+        """What submitit queues in this job's place: the same call, since all work resumes from its files."""
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self, piece)
