@@ -1,12 +1,18 @@
+import json
 import re
 import shlex
+import shutil
 from pathlib import Path
 
+import pandas
 import pytest
+import yaml
 
+from datamodules import SyntheticLesions
 from mil_lightning import Results
+from mil_lightning.cli import main
 from mil_lightning.experiment import load_experiments
-from tests.helpers import command, experiment_file
+from tests.helpers import TINY_ENCODER, command, experiment_file
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -21,6 +27,29 @@ def test_documented_commands_parse(line, monkeypatch):
     words = shlex.split(line)
     flags = next((index for index, word in enumerate(words) if word.startswith("--")), len(words))
     assert len(load_experiments(words[:flags], {}, words[flags:])) >= flags
+
+
+@pytest.mark.parametrize("page", ["clusters.md", "configuration.md"])
+def test_documented_settings_parse(page, tmp_path):
+    for block in re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S):
+        settings = yaml.safe_load(block)
+        if encoders := settings.get("encoders"):
+            settings = {"data.encoders": [each for each in encoders if "my_module" not in str(each)]}
+        (tmp_path / "part.yaml").write_text(yaml.safe_dump(settings))
+        (experiment,) = load_experiments("my_slides", {"config": tmp_path / "part.yaml"}, ())
+        assert experiment.settings.cluster or len(experiment.settings.data.init_args.encoders) > 1
+
+
+def test_the_readmes_commands_lead_from_a_workbook_to_predictions(painted, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(painted / "slides", "data/my_slides/slides")
+    pandas.read_csv(painted / "labels.csv").to_excel("data/my_slides/labels.xlsx", index=False, startrow=2)
+    SyntheticLesions("other", count=2, side=384, seed=1).read()
+    Path("other/slides").rename("new_slides")
+    Path("my_slides.yaml").write_text(f"__include__: {ROOT}/experiments/my_slides.yaml\ntrainer.max_epochs: 1\n")
+    for line in re.findall(r"^lightning ([^#\n]*)", (ROOT / "README.md").read_text(), re.M):
+        main([*shlex.split(line), *["--data.encoders", json.dumps([TINY_ENCODER])] * ("--cohort" in line)])
+    assert len(Results("runs/my_slides").predictions) == 7 and len(Results("predictions").predictions) == 2
 
 
 def test_the_documented_method_runs(painted, tmp_path):

@@ -1,4 +1,4 @@
-# A few minutes on a CPU, from random weights. It shows that a method learns; it makes no good encoder.
+# About ten minutes on a core, from random weights. It shows that a method learns; it makes no good encoder.
 # Colour is jittered lightly: so short a run cannot make up for unlearning it.
 __include__: ../_cohort.yaml
 data:
@@ -10,4 +10,4 @@ data:
         init_args: {name: resnet10t, weights: random}
     budget: 8192
     batch_size: 64
-trainer: {max_epochs: 5}
+trainer: {max_epochs: 15}

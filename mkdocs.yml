@@ -1,0 +1,21 @@
+site_name: mil-lightning
+use_directory_urls: false  # so that the built pages open from disk
+theme:
+  name: readthedocs
+  highlightjs: false
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - Start: index.md
+  - Your own data: own-data.md
+  - Configuration: configuration.md
+  - Outputs: outputs.md
+  - Clusters: clusters.md
+  - VINO: vino.md
+  - Stroke clots: clots.md
+  - Baselines: baselines.md
+  - Datasets and tables: tables.md
+  - Adding a method: adding-a-method.md
+  - Benchmarks: benchmarks.md
+  - Architecture: architecture.md
