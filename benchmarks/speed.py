@@ -16,6 +16,7 @@ from mil_lightning.process import set_up_process
 
 def start_up(source: Path | None) -> None:
     places = ("--cohort.root", WORK / "demo", "--data.store", WORK / "store", "--output", WORK / "finished")
+    places += ("--data.encoders", "[resnet18.tv_in1k]")
     contenders = {
         "help": partial(timed_command, *LIGHTNING, "--help"),
         "finished": partial(timed_command, *LIGHTNING, "run", "demo", *places),

@@ -12,6 +12,7 @@ from mil_lightning.experiment import load_experiments
 from mil_lightning.process import set_up_process
 from mil_lightning.run_folder import RunFolder
 from mil_lightning.study import Study
+from mil_lightning.training.extract import fill_store
 from mil_lightning.training.fold import train_fold
 
 GRID = list(product((2e-4, 1e-3), (0.0, 0.25)))
@@ -30,7 +31,7 @@ def main() -> None:
                 settings = {"model.optimizer.lr": rate, "model.feature_dropout": dropout, "output": output}
                 (experiment,) = load_experiments(name, settings, arguments)
                 study = Study(experiment)
-                study.prepare()
+                fill_store(study)
                 train, val = ([slide for slide in study.slides if slide.split == role] for role in ("train", "val"))
                 train_fold(experiment, study.data, Fold("tuning", train, val, val[:1]), study.task)
                 last = RunFolder(experiment.output).fold_result("tuning").history[-1]

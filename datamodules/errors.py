@@ -1,6 +1,6 @@
 """Failures that a user can act on. The command line prints them without a traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 class UserError(Exception):
@@ -9,6 +9,11 @@ class UserError(Exception):
 
 class UnusableSlide(UserError):
     """A lasting fault of one slide, which is skipped by name. Passing I/O failures stay `OSError`."""
+
+
+def describe_skipped(skipped: Mapping[str, str], most: int = 10) -> str:
+    lines = [f"  {name}: {reason}" for name, reason in sorted(skipped.items())[:most]]
+    return "\n".join(lines + ([f"  and {len(skipped) - most} more"] if len(skipped) > most else []))
 
 
 def listing(names: Iterable[object], most: int = 8) -> str:

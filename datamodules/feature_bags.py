@@ -24,7 +24,6 @@ from datamodules.features.named import as_encoder
 from datamodules.features.precision import asks_full_precision, encoder_dtype
 from datamodules.features.store import Entry, Store
 from datamodules.files import write_csv
-from datamodules.slides.reader import plausible_mpp
 from datamodules.slides.tiling import Grid, Tiling
 from datamodules.threads import granted_cores
 
@@ -75,12 +74,8 @@ class FeatureBags(BagData):
             raise UserError("A cohort's downsample must be above 0, and needs data.tiling.mpp: null.")
         headers, skipped = Catalog(self.store.root).headers(slides)
         known = [
-            replace(
-                slide,
-                fingerprint=header.fingerprint,
-                mpp=slide.mpp or plausible_mpp(header.stated_mpp) or slide.fallback_mpp,
-                scanner=header.scanner,
-                pixels=header.pixels,
+            slide.with_header(
+                header.stated_mpp, fingerprint=header.fingerprint, scanner=header.scanner, pixels=header.pixels
             )
             for slide in slides
             if (header := headers.get(slide.slide_id))

@@ -30,7 +30,7 @@ def atomic(path: Path) -> Iterator[Path]:
 
 def remove_partials(folder: Path) -> None:
     """Clears what killed writers left. Call it only while holding the folder's lock."""
-    for partial in folder.rglob(".partial-*"):
+    for partial in folder.glob(".partial-*"):
         partial.unlink(missing_ok=True)
 
 

@@ -19,7 +19,6 @@ from datamodules.features.foreign import FEATURE_SUFFIXES, NO_BAGS, feature_shap
 from datamodules.slides.formats import open_slide
 from datamodules.slides.patches import read_thumbnail
 from datamodules.slides.pictures import jpeg
-from datamodules.slides.reader import plausible_mpp
 from datamodules.slides.tiling import Grid
 
 _THUMBNAIL_SIDE = 1024
@@ -70,11 +69,10 @@ class ImportedBags(BagData):
 
     def _with_header(self, slide: Slide) -> Slide:
         if slide.path is None:
-            return replace(slide, mpp=slide.mpp or slide.fallback_mpp)
+            return slide.with_header(None)
         with open_slide(slide.path) as reader:
             self._slide_sizes[slide.slide_id] = reader.size
-            mpp = slide.mpp or plausible_mpp(reader.stated_mpp) or slide.fallback_mpp
-            return replace(slide, mpp=mpp, scanner=reader.scanner)
+            return slide.with_header(reader.stated_mpp, scanner=reader.scanner)
 
     def count_patches(self, slide: Slide) -> int:
         return self._shapes[slide.slide_id][0]

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -24,14 +24,18 @@ class Fold:
     train: list[Slide]
     val: list[Slide]
     test: list[Slide]
+    retested: frozenset[str] = frozenset()
+    """The ids that an earlier fold tests too, as in CLAM's split files."""
 
     @property
     def roles(self) -> dict[str, list[Slide]]:
         return dict(zip(ROLES, (self.train, self.val, self.test), strict=True))
 
     def without(self, slide_ids: Collection[str]) -> "Fold":
-        kept = ([slide for slide in slides if slide.slide_id not in slide_ids] for slides in self.roles.values())
-        return Fold(self.name, *kept)
+        train, val, test = (
+            [slide for slide in slides if slide.slide_id not in slide_ids] for slides in self.roles.values()
+        )
+        return replace(self, train=train, val=val, test=test)
 
     def check(self, task: Task) -> list[str]:
         """Refuses a fold that cannot be trained, and returns what a user should know about the others."""
@@ -78,7 +82,12 @@ class Split:
     def make(self, slides: Sequence[Slide]) -> list[Fold]:
         units = _inseparable_units(slides)
         methods = {"given": self._given, "kfold": self._kfold, "leave-one-center-out": self._by_center}
-        return methods[self.method_for(slides)](units)
+        folds, tested = [], set[str]()
+        for fold in methods[self.method_for(slides)](units):
+            ids = frozenset(slide.slide_id for slide in fold.test)
+            folds.append(replace(fold, retested=ids & tested))
+            tested |= ids
+        return folds
 
     def _given(self, units: list[Unit]) -> list[Fold]:
         if self.files:

@@ -10,6 +10,8 @@ import numpy as np
 from datamodules.errors import UserError, listing
 
 _NEGATIVE = re.compile(r"0|no|false|none|neg(ative)?|normal|benign|healthy|control|absent|wt|wild.?type|non?[ _-].+")
+# Only of two classes: among several, `triple negative` or `HER2-` is a class like any other.
+_OPPOSITE = re.compile(r"-1|.*[-−]|not[ _-].+|.+[ _-]neg(ative)?", re.IGNORECASE)
 
 
 def means_negative(name: str) -> bool:
@@ -47,7 +49,7 @@ class Task:
         if len(names) > 2:
             return cls("multiclass", tuple(names), negatives[0] if len(negatives) == 1 else None)
         if positive is None:
-            names.sort(key=lambda name: name not in negatives)
+            names.sort(key=lambda name: (name not in negatives, not _OPPOSITE.fullmatch(name)))
         elif positive.casefold() in [name.casefold() for name in names]:
             names.sort(key=lambda name: name.casefold() == positive.casefold())
         else:

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
+
 from datamodules import UserError
 
 
@@ -41,7 +43,8 @@ class Cluster:
 
         if self.scheduler == "local":
             local = submitit.LocalExecutor(logs, max_num_timeout=self.requeues)
-            local.update_parameters(timeout_min=self.minutes, tasks_per_node=trainer.num_nodes)
+            gpus = min(self._gpus(trainer), torch.cuda.device_count())  # it hides those that are not asked for
+            local.update_parameters(timeout_min=self.minutes, tasks_per_node=trainer.num_nodes, gpus_per_node=gpus)
             return local
         if not submitit.SlurmExecutor.affinity() > 0:
             raise UserError("The cluster section needs SLURM's commands on the PATH. --cluster null runs here instead.")

@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from datamodules import BagData, FeatureBags, Slide, Task
+from datamodules import BagData, FeatureBags, Slide, Task, UserError
 from datamodules.bag import join
 from datamodules.features.exported import load_exported
 from mil_lightning.experiment import Experiment
@@ -90,6 +90,12 @@ class Ensemble:
         for member in members:
             if member.data not in bags:
                 bags = {member.data: join([member.data.read(slide) for slide in slides]).to(self.device)}
+            width, wanted = bags[member.data].features.shape[1], len(member.model.standardize.mean)
+            if width != wanted:
+                raise UserError(
+                    f"The features of {slides[0].slide_id} are {width} wide, and the model's {wanted}. "
+                    "They are from another encoder."
+                )
             with self._context():
                 votes.append(member.model.predict_step([bags[member.data]]))
         return {s.slide_id: _pool([vote[s.slide_id] for vote in votes], members, not unbiased) for s in slides}

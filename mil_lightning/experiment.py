@@ -8,7 +8,7 @@ import site
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,12 @@ _TRAINER_DEFAULTS = {
     "enable_model_summary": False,
     "num_sanity_val_steps": 0,
     "use_distributed_sampler": False,
+}
+_WHOLE_EVALUATION = {
+    "limit_val_batches": "1.0",
+    "limit_predict_batches": "1.0",
+    "fast_dev_run": "False",
+    "overfit_batches": "0.0",
 }
 # These change where and how fast a run works, not what it learns. The cohort is compared by content instead.
 _INCIDENTAL = {"output", "cohort", "versions", "evaluation", "wandb", "qupath", "store", "workers", "cache_gb"}
@@ -140,6 +146,13 @@ class Experiment:
         except ArgumentError as error:
             raise UserError(f"{name}: {error}") from error
         settings.pop("config")
+        if partial := [
+            key for key, whole in _WHOLE_EVALUATION.items() if repr(settings.trainer[key]) not in ("None", whole)
+        ]:
+            raise UserError(
+                f"{name}: trainer.{partial[0]} would leave slides without a prediction. For a quick try, use "
+                "--trainer.max_epochs 1 --trainer.limit_train_batches 5."
+            )
         return cls(name, settings)
 
     def tracker(self, home: Path, part: str) -> Tracker:
@@ -187,21 +200,30 @@ class Experiment:
 
     def plain(self) -> dict[str, Any]:
         """All settings as plain values, less the Trainer's that nobody set."""
+        return dict(self._dumped)
+
+    @cached_property
+    def _dumped(self) -> dict[str, Any]:
         plain = yaml.safe_load(parser().dump(self.settings, skip_validation=True))
         defaults = parser().get_defaults().trainer
         chosen = {key: value for key, value in plain["trainer"].items() if value != defaults.get(key)}
         return plain | {"trainer": {"max_epochs": plain["trainer"].get("max_epochs")} | chosen}
 
+    def takes_encoder_from(self, other: "Experiment") -> bool:
+        listed = self.plain()["data"]["init_args"].get("encoders") or []
+        names = (each if isinstance(each, str) else each.get("init_args", {}).get("weights", "") for each in listed)
+        return any(Path(name).expanduser().resolve().is_relative_to(other.output.resolve()) for name in names)
+
     def own_code(self) -> set[Path]:
         """The files of the user's own classes, which may be edited between two runs."""
         modules = (pydoc.locate(name.rpartition(".")[0]) for name in _class_paths(self.plain()))
         files = {Path(file) for module in modules if (file := getattr(module, "__file__", None))}
-        libraries = [*site.getsitepackages(), site.getusersitepackages(), *(SHIPPED.parent / n for n in _PACKAGES)]
+        libraries = [*site.getsitepackages(), site.getusersitepackages(), *(str(SHIPPED.parent / n) for n in _PACKAGES)]
         return {file for file in files if not any(map(file.is_relative_to, libraries))}
 
-    def differences(self, other: "Experiment") -> list[str]:
-        """The settings by which two experiments would learn different things."""
-        return differences(self.plain(), other.plain(), set() if self.pretrains else {"batch_size"})
+    def differences(self, there: dict[str, Any]) -> list[str]:
+        """The settings by which this would learn something else than the experiment with those plain values."""
+        return differences(self.plain(), there, set() if self.pretrains else {"batch_size"})
 
 
 def differences(here: dict[str, Any], there: dict[str, Any], also_ignored: set[str]) -> list[str]:

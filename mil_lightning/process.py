@@ -58,6 +58,8 @@ def expected_failures() -> Iterator[None]:
             raise KeyboardInterrupt from None
         raise
     except (RuntimeError, MemoryError) as error:
+        if re.search("shared memory|/torch_.*No space left", str(error)):
+            raise UserError("Out of shared memory. Lower data.workers, or raise the container's --shm-size.") from error
         # Only CUDA's allocator has an exception of its own.
         if not re.search("out of memory|allocate memory", str(error)) and not isinstance(error, MemoryError):
             raise

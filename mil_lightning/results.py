@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from datamodules import UserError
+from datamodules.errors import describe_skipped
 from datamodules.files import read_json, require_format, unescape_cell
 from mil_lightning.run_folder import FORMAT, RunFolder
-from mil_lightning.study import describe_skipped
 
 if TYPE_CHECKING:
     import pandas

@@ -2,21 +2,18 @@
 
 import io
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
-from uuid import uuid4
 
 import h5py
 import numpy as np
 import safetensors.torch
 import yaml
-from filelock import FileLock, Timeout
 
 from datamodules import Slide, Task, UserError
 from datamodules.errors import listing
@@ -27,8 +24,8 @@ from mil_lightning.experiment import Experiment
 from mil_lightning.module import Mil, Prediction
 
 FORMAT = 1
-_WRITTEN = ("config.yaml", "metrics.json", "report.html", "predictions.csv", "splits.csv", "encoder*.safetensors")
-_WRITTEN += ("skipped.csv", "patches", "qupath", "report_slides")
+_WRITTEN = ["config.yaml", "metrics.json", "report.html", "predictions.csv", "splits.csv", "encoder*.safetensors"]
+_WRITTEN += ["skipped.csv", "patches", "qupath", "report_slides"]
 _PACKAGES = ("mil-lightning", "torch", "lightning", "timm", "tiffslide", "tifffile", "numpy")
 
 
@@ -85,36 +82,11 @@ class RunFolder:
     def read_config(self) -> dict[str, Any]:
         return yaml.safe_load(self.config.read_bytes())
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        self.path.mkdir(parents=True, exist_ok=True)
-        with self._hold(self.path / ".lock", "Another run is"):
-            # Jobs outlive a killed command. Those that still wait will stand down, and those at work must end first.
-            for lease in self.jobs.glob("*.lease"):
-                lease.unlink()
-            for lock in self.jobs.glob("*.lock"):
-                with self._hold(lock, "A job of an earlier command is"):
-                    lock.unlink()
-            remove_partials(self.path)
-            yield
-
-    def _hold(self, lock: Path, holder: str) -> AbstractContextManager:
-        try:
-            return FileLock(lock).acquire(blocking=False)
-        except Timeout:
-            raise UserError(f"{holder} working in {self.path}. Wait for it, or name another --output.") from None
-
-    def lease(self) -> Path:
-        """Lets jobs work in this folder, until another command locks it."""
-        write_bytes(lease := self.jobs / f"{uuid4().hex}.lease", b"")
-        return lease
-
-    @contextmanager
-    def borrowed(self, lease: Path) -> Iterator[None]:
-        with FileLock(self.jobs / f"{uuid4().hex}.lock"):
-            if not lease.exists():
-                raise UserError(f"A later command has taken over {self.path}.")
-            yield
+    def remove_partials(self) -> None:
+        """Only from the run's own folders: a store or another run may lie below it."""
+        below = ("patches", "qupath", "report_slides", "folds/*", "folds/*/patches")
+        for folder in (self.path, *(folder for pattern in below for folder in self.path.glob(pattern))):
+            remove_partials(folder)
 
     def read_record(self) -> dict[str, Any]:
         if not self.record.exists():
@@ -129,7 +101,9 @@ class RunFolder:
         if not any(self.path.glob("folds/*/[!.]*")):
             return False
         known = self.read_record()["inputs"]
-        changes = experiment.differences(Experiment.load(self.config))
+        if changes := experiment.differences(self.read_config()):
+            # Parsing is slow, but fills in the keys that the file of an earlier release lacks.
+            changes = experiment.differences(Experiment.load(self.config).plain())
         changes += [f"the {name}" for name in inputs if inputs[name] != known.get(name)]
         if changes:
             raise UserError(
@@ -139,14 +113,15 @@ class RunFolder:
         return True
 
     def claim(self, experiment: Experiment, inputs: dict[str, str]) -> None:
-        """Records the experiment, unless the folder holds work already."""
+        """Records the experiment. Of one that resumes, only what is incidental can change."""
         if self.resumes(experiment, inputs):
-            return
-        if not self.record.exists():
-            self._require_unused()
-        write_json(self.record, {"format": FORMAT, "name": experiment.name, "inputs": inputs})
-        settings = experiment.plain() | {"versions": {name: version(name) for name in _PACKAGES}}
-        write_bytes(self.config, yaml.safe_dump(settings, sort_keys=False).encode())
+            versions = self.read_config()["versions"]
+        else:
+            if not self.record.exists():
+                self._require_unused()
+            write_json(self.record, {"format": FORMAT, "name": experiment.name, "inputs": inputs})
+            versions = {name: version(name) for name in _PACKAGES}
+        write_bytes(self.config, yaml.safe_dump(experiment.plain() | {"versions": versions}, sort_keys=False).encode())
 
     def claim_for_predictions(self, sources: list[Path]) -> None:
         """Only predictions of the same run, on the same files or folders, are replaced."""
@@ -195,7 +170,10 @@ class RunFolder:
         cells = [(s.slide_id, s.patient_id, s.center, fold, s.label, *values) for s, fold, values in rows]
         write_csv(self.path / "predictions.csv", header, cells)
 
-    def save_patches(self, slide_id: str, prediction: Prediction, grid: Grid | None, kind: str, task: Task) -> None:
+    def patch_file(self, slide_id: str, retested_in: str | None = None) -> Path:
+        return (self.path if retested_in is None else self.fold(retested_in)) / "patches" / f"{slide_id}.h5"
+
+    def save_patches(self, path: Path, prediction: Prediction, grid: Grid | None, kind: str, task: Task) -> None:
         # Built in memory, because HDF5 does not recover from a full disk.
         with h5py.File(buffer := io.BytesIO(), "w") as file:
             file.attrs.update(format=FORMAT, kind=kind, classes=list(task.classes))
@@ -205,9 +183,10 @@ class RunFolder:
             if grid is not None:
                 file["coords"] = grid.coords
                 file.attrs.update(patch_size=grid.extent, stride=grid.stride)
-        write_bytes(self.path / "patches" / f"{slide_id}.h5", buffer.getvalue())
+        write_bytes(path, buffer.getvalue())
 
-    def patches(self, slide_id: str) -> PatchScores:
-        with h5py.File(self.path / "patches" / f"{slide_id}.h5") as file:
+    def patches(self, slide_id: str, fold: str | None = None) -> PatchScores:
+        own = self.patch_file(slide_id, fold)
+        with h5py.File(own if own.exists() else self.patch_file(slide_id)) as file:
             maps = {name: values[:] for name, values in file.get("maps", {}).items()}
             return PatchScores(file["scores"][:], file.attrs["kind"], maps)

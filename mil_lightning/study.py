@@ -1,21 +1,16 @@
 """An experiment's slides, task and folds, validated before any long work."""
 
-from collections import ChainMap, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from datamodules import BagData, Cohort, FeatureBags, PatchViews, Slide, Split, Task, UserError
-from datamodules.bag_data import Skipped
-from datamodules.errors import listing
+from datamodules.errors import describe_skipped, listing
 from datamodules.features.catalog import fingerprint
 from datamodules.files import digest, file_digest
-from datamodules.sampling import share_out
 from datamodules.splits import Fold
 from mil_lightning.experiment import Experiment
-from mil_lightning.training.jobs import started
-from mil_lightning.training.ranks import gather
-from mil_lightning.training.trainer import make_trainer
 
 NO_TISSUE = "no tissue"
 _MOST_SKIPPED, _FROM_COHORT_SIZE = 0.1, 20
@@ -58,10 +53,14 @@ class Study:
     def task(self) -> Task:
         return self.cohort.task(self.listed)
 
+    @cached_property
+    def _drawn_folds(self) -> list[Fold]:
+        return self.split.make(self.identified)
+
     def folds(self) -> list[Fold]:
         """The folds without the skipped slides. They are drawn from headers alone, so all encoders share them."""
         self.check_skipped()
-        folds = [fold.without(self.skipped) for fold in self.split.make(self.identified)]
+        folds = [fold.without(self.skipped) for fold in self._drawn_folds]
         for fold in folds:
             self.notes += [note for note in fold.check(self.task) if note not in self.notes]
             self.data.check_untouched(fold.test)
@@ -70,9 +69,10 @@ class Study:
 
     def check_outlines(self) -> None:
         for slide in self.slides:
-            if slide.outlines and slide.labels:
+            if slide.outlines and slide.labels and not self.experiment.pretrains:
                 slide.outlines.check(self.task, slide.labels)
 
+    @cached_property
     def inputs(self) -> dict[str, str]:
         """Digests of what the run learns from."""
         slides = sorted(self.identified, key=lambda slide: slide.slide_id)
@@ -107,20 +107,6 @@ class Study:
         left_out = [f"Left out, {len(self.skipped)}:\n{describe_skipped(self.skipped)}"] if self.skipped else []
         return [*(f"Note: {note}" for note in self.notes), *left_out]
 
-    def prepare(self) -> None:
-        """Fills the store, and skips the slides that turn out to be unusable."""
-        if missing := self.data.unprepared(self.slides):
-            shards = 1
-            if cluster := self.experiment.make("cluster"):
-                shards = min(cluster.shards, len(missing))
-                self.data.encoder_files()  # downloads the weights, which compute nodes often cannot
-            shares = share_out([slide.pixels for slide in missing], shards)
-            pieces = [(self.data, [missing[index] for index in share]) for share in shares]
-            # Nodes that the user started share the slides through the store's locks.
-            with started(self.experiment.on_one_node(), _extract, pieces, in_run_folder=False) as wait:
-                self.skipped |= ChainMap(*wait())
-        self.skip_empty(self.slides)
-
     def skip_empty(self, slides: Sequence[Slide]) -> None:
         self.skipped |= {slide.slide_id: NO_TISSUE for slide in slides if not self.data.size(slide)}
 
@@ -150,19 +136,3 @@ def _twins(slides: Sequence[Slide]) -> list[str]:
         names[slide.fingerprint].append(slide.slide_id)
     twins = [" = ".join(group) for content, group in names.items() if content and len(group) > 1]
     return [f"These are the same file, and stay on one side of every split: {listing(twins)}."] * bool(twins)
-
-
-def describe_skipped(skipped: Skipped, most: int = 10) -> str:
-    lines = [f"  {name}: {reason}" for name, reason in sorted(skipped.items())[:most]]
-    return "\n".join(lines + ([f"  and {len(skipped) - most} more"] if len(skipped) > most else []))
-
-
-def _extract(experiment: Experiment, data: BagData, slides: list[Slide]) -> Skipped:
-    trainer = make_trainer(experiment)
-    strategy = trainer.strategy
-
-    def work() -> Skipped:
-        strategy.setup_environment()
-        return gather(data.extract(slides, strategy.root_device, trainer.num_devices, trainer.is_global_zero))
-
-    return strategy.launcher.launch(work, trainer=trainer) if strategy.launcher else work()

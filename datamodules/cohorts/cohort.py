@@ -12,6 +12,7 @@ from datamodules.errors import UserError, listing
 from datamodules.files import file_digest
 from datamodules.slides.label_mask import LabelMask
 from datamodules.slides.outlines import Outlines
+from datamodules.slides.reader import plausible_mpp
 from datamodules.task import Task
 
 
@@ -44,6 +45,9 @@ class Slide:
     def geometry(self) -> list[Any]:
         """What decides where patches lie, beside the file and the tiling."""
         return [self.mpp, self.downsample, self.tissue and file_digest(self.tissue)]
+
+    def with_header(self, stated_mpp: float | None, **facts: Any) -> "Slide":
+        return replace(self, mpp=self.mpp or plausible_mpp(stated_mpp) or self.fallback_mpp, **facts)
 
     @property
     def label(self) -> str:

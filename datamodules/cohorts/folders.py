@@ -11,7 +11,7 @@ from unicodedata import normalize
 from datamodules.errors import UserError, listing
 from datamodules.slides.reader import DICOM_SUFFIX
 
-_OUR_FOLDERS = {"store.json", "run.json", "prediction.json"}  # whose pictures are no slides
+_MARKERS = {"store.json", "run.json", "prediction.json"}
 # Sheets name a TCGA slide with or without the uuid that its file has.
 _GDC_UUID = re.compile(r"^(tcga-[^.]+)\.[0-9a-f-]{36}$")
 
@@ -44,7 +44,7 @@ class FileIndex:
             self._add(file)
         for folder in filter(Path.is_dir, folders):
             for parent, children, names in os.walk(folder, followlinks=True, onerror=_raise):
-                if (real := os.path.realpath(parent)) in seen or not _OUR_FOLDERS.isdisjoint(names):
+                if (real := os.path.realpath(parent)) in seen or _is_ours(parent, names):
                     children.clear()
                     continue
                 seen.add(real)
@@ -76,6 +76,11 @@ class FileIndex:
 
     def all(self) -> list[Path]:
         return [path for paths in self._files.values() for path in paths]
+
+
+def _is_ours(folder: str, names: list[str]) -> bool:
+    """The pictures in a store or a run folder are no slides."""
+    return any(Path(folder, name).read_bytes().startswith(b'{\n  "format": ') for name in _MARKERS.intersection(names))
 
 
 def _key(slide_id: str) -> str:

@@ -92,16 +92,12 @@ class TimmEncoder(PatchFunction):
 
     def _full_name(self) -> str:
         """With the tag of the weights, since timm's default for a bare name changes between releases."""
-        import timm
-
-        if ":" in self.name or self._preset:
-            return self.name.lower() if self._preset else self.name
-        known = timm.list_pretrained()
-        if self.name not in known and ("." in self.name or not timm.is_model(self.name)):
-            close = difflib.get_close_matches(self.name, [*known, *FOUNDATION_MODELS], 5, 0.4)
-            raise UserError(f"timm has no encoder {self.name!r}. Close names: {listing(close) or 'none'}.")
-        config = timm.models.get_pretrained_cfg(self.name)
-        return f"{self.name.split('.')[0]}.{config.tag}" if config and config.tag else self.name
+        if self._preset:
+            return self.name.lower()
+        if ":" in self.name or "." in self.name:
+            return self.name  # which spares a finished run the import of timm
+        config = _timm_config(self.name)
+        return f"{self.name}.{config.tag}" if config and config.tag else self.name
 
     def load(self, device: torch.device) -> Compute:
         network = self.network().to(device)
@@ -126,6 +122,8 @@ class TimmEncoder(PatchFunction):
         import timm
 
         name = self.arguments["name"]
+        if not self._preset and ":" not in name:
+            _timm_config(name)
         options: dict[str, Any] = {"num_classes": 0} | {key: _as_class(value) for key, value in self.model_args.items()}
         if self._preset:
             # Named like this, the network is built without asking the hub, so local weights work offline.
@@ -173,6 +171,17 @@ class TimmEncoder(PatchFunction):
         """A file's content under timm's names."""
         state = saved.get("state_dict") or saved.get("model") or saved
         return {key.removeprefix("module."): value for key, value in state.items()}
+
+
+def _timm_config(name: str) -> Any:
+    """Refuses a name that timm does not know."""
+    import timm
+
+    known = timm.list_pretrained()
+    if name not in known and ("." in name or not timm.is_model(name)):
+        close = difflib.get_close_matches(name, [*known, *FOUNDATION_MODELS], 5, 0.4)
+        raise UserError(f"timm has no encoder {name!r}. Close names: {listing(close) or 'none'}.")
+    return timm.models.get_pretrained_cfg(name)
 
 
 def _as_class(value: Any) -> Any:

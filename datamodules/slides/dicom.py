@@ -27,7 +27,8 @@ class DicomReader(Reader):
         self._indices = [level.level for level in slide.levels]
         self.stated_mpp, self.scanner = slide.mpp.width, str(largest.get("Manufacturer", ""))
         self.levels = [
-            Level(*level.size.to_tuple(), 2**level.level, *level.tile_size.to_tuple()) for level in slide.levels
+            Level(each.size.width, each.size.height, 2**each.level, each.tile_size.width, each.tile_size.height)
+            for each in slide.levels
         ]
 
     def tile(self, level: int, column: int, row: int) -> np.ndarray:

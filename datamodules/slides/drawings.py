@@ -37,6 +37,9 @@ def qupath_shapes(content: bytes) -> Shapes:
     shapes = []
     for feature in parsed if isinstance(parsed, list) else parsed.get("features", [parsed]):
         properties = feature.get("properties") or {}
-        if properties.get("objectType", "annotation") == "annotation" and (area := shape(feature["geometry"])).area:
-            shapes.append(((properties.get("classification") or {}).get("name", UNNAMED), _repaired(area)))
+        kind = properties.get("objectType", properties.get("object_type", "annotation"))
+        if kind == "annotation" and (area := shape(feature["geometry"])).area:
+            given = properties.get("classification") or {}
+            # A derived class, such as `Tumor: Positive`, is a list of names.
+            shapes.append((given.get("name") or ": ".join(given.get("names", [UNNAMED])), _repaired(area)))
     return shapes

@@ -9,7 +9,7 @@ import shapely
 
 from datamodules.errors import UnusableSlide, UserError
 from datamodules.slides.patches import Colour, Map, read_thumbnail
-from datamodules.slides.reader import Reader
+from datamodules.slides.reader import MPP_RANGE, Reader, plausible_mpp
 from datamodules.slides.tissue import glass_colour, tissue_mask
 
 MAX_PATCHES = 2_000_000
@@ -60,7 +60,7 @@ class Tiling:
     def __post_init__(self) -> None:
         for name, valid, wanted in (
             ("patch_size", 8 <= self.patch_size <= 4096, "from 8 to 4096"),
-            ("mpp", self.mpp is None or 0.05 <= self.mpp <= 20, "from 0.05 to 20, or null"),
+            ("mpp", self.mpp is None or plausible_mpp(self.mpp), "from {} to {}, or null".format(*MPP_RANGE)),
             ("overlap", 0 <= self.overlap <= 0.9, "from 0 to 0.9"),
             ("min_tissue", 0 <= self.min_tissue <= 1, "from 0 to 1"),
             ("min_stain", 0 <= self.min_stain <= 1, "from 0 to 1"),

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import openslide
 
+from datamodules.slides.formats import files_of
 from datamodules.slides.reader import Level, Reader, blaming, downsample_of
 
 _TILE = 512
@@ -24,7 +25,16 @@ class OpenSlideReader(Reader):
     def tile(self, level: int, column: int, row: int) -> np.ndarray:
         step = _TILE * self._slide.level_downsamples[level]
         with blaming(self.path):
-            return np.asarray(self._slide.read_region((round(column * step), round(row * step)), level, (_TILE, _TILE)))
+            try:
+                return np.asarray(
+                    self._slide.read_region((round(column * step), round(row * step)), level, (_TILE, _TILE))
+                )
+            except openslide.OpenSlideError:
+                # OpenSlide does not say whether the slide or its disk failed. If the disk did, this raises too.
+                for part in files_of(self.path):
+                    with part.open("rb") as file:
+                        file.read(1)
+                raise
 
     def close(self) -> None:
         self._slide.close()

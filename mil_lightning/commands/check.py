@@ -6,10 +6,11 @@ from itertools import chain, zip_longest
 from typing import Any
 
 from datamodules import FeatureBags, Slide
+from datamodules.errors import describe_skipped
 from mil_lightning.experiment import Names, load_experiments
 from mil_lightning.process import command
 from mil_lightning.report.previews import write_previews
-from mil_lightning.study import Study, describe_skipped
+from mil_lightning.study import Study
 from mil_lightning.training.trainer import make_trainer
 
 _FEWEST_PREVIEWS, _MOST_PREVIEWS = 6, 36

@@ -11,7 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from datamodules import Slide, Table, Task, UserError
-from datamodules.errors import listing
+from datamodules.errors import describe_skipped, listing
 from datamodules.feature_bags import NOTABLE_SCALE
 from datamodules.files import write_csv, write_json
 from datamodules.task import means_negative
@@ -19,12 +19,14 @@ from mil_lightning.ensemble import Ensemble, Verdict, carried_encoders
 from mil_lightning.evaluation.cases import Cases
 from mil_lightning.evaluation.held_out import HeldOut
 from mil_lightning.experiment import Experiment, Names, as_arguments
+from mil_lightning.locks import locked
 from mil_lightning.process import command
 from mil_lightning.report.page import write_report
 from mil_lightning.report.qupath import write_qupath
 from mil_lightning.results import Results
 from mil_lightning.run_folder import FORMAT, RunFolder
-from mil_lightning.study import Study, describe_skipped
+from mil_lightning.study import Study
+from mil_lightning.training.extract import fill_store
 
 _SHEETS = (".csv", ".tsv", ".xlsx")
 
@@ -62,9 +64,9 @@ def predict(
     study.check_outlines()
     print(f"{title}: predicting {len(study.slides):,} slides", *study.findings(), sep="\n", flush=True)
     told = len(study.notes)
-    with folder.locked():
+    with locked(folder):
         folder.claim_for_predictions([source.path, *given])
-        study.prepare()
+        fill_store(study)
         if not study.slides:
             raise UserError(f"No slide can be used.\n{describe_skipped(study.skipped)}")
         folder.metrics.unlink(missing_ok=True)
@@ -75,7 +77,9 @@ def predict(
             verdicts |= ensemble.predict(bag)
             for slide in bag:
                 prediction = verdicts[slide.slide_id].prediction
-                folder.save_patches(slide.slide_id, prediction, study.data.grid(slide), ensemble.score_kind, task)
+                folder.save_patches(
+                    folder.patch_file(slide.slide_id), prediction, study.data.grid(slide), ensemble.score_kind, task
+                )
                 prediction.scores, prediction.maps = np.empty(0), {}  # on disk now
         _write_results(study, folder, [verdicts[slide.slide_id] for slide in study.slides], title)
     results = Results(folder.path)

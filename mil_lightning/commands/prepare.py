@@ -4,11 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from datamodules import UserError
+from datamodules.errors import describe_skipped
 from datamodules.files import write_csv
 from mil_lightning.experiment import Names, load_experiments
 from mil_lightning.process import command
 from mil_lightning.report.previews import write_previews
-from mil_lightning.study import NO_TISSUE, Study, describe_skipped
+from mil_lightning.run_folder import RunFolder
+from mil_lightning.study import NO_TISSUE, Study
+from mil_lightning.training.extract import fill_store
 
 
 @command()
@@ -19,11 +22,11 @@ def prepare(experiment: Names, overrides: Mapping[str, Any] | None = None, argum
         print(
             f"{each.name}: {len(study.slides):,} slides", study.data.describe(), *study.findings(), sep="\n", flush=True
         )
-        study.prepare()
+        fill_store(study)
         if not each.pretrains:
             study.data.encoder_files()  # training may happen where the weights cannot be downloaded
         slides, output = study.slides, each.output / "prepared"
-        write_csv(output / "skipped.csv", ("slide_id", "reason"), sorted(study.skipped.items()))
+        RunFolder(output).save_skipped(study.skipped)
         if not slides:
             raise UserError(f"No slide can be used.\n{describe_skipped(study.skipped)}")
         rows = [(s.slide_id, s.mpp, study.data.size(s), *study.data.files(s)) for s in slides]

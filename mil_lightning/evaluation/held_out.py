@@ -15,7 +15,7 @@ from mil_lightning.evaluation.cases import Cases
 from mil_lightning.evaluation.froc import froc, match, peaks
 from mil_lightning.evaluation.metrics import Evaluation, score
 from mil_lightning.evaluation.patches import LabelledPatches, comparable, score_patches
-from mil_lightning.run_folder import FoldResult, RunFolder
+from mil_lightning.run_folder import FoldResult, PatchScores, RunFolder
 
 _AVERAGED = ("auroc", "prauc", "sensitivity", "specificity", "balanced_accuracy")
 
@@ -52,6 +52,9 @@ class HeldOut:
     def labelled(self) -> np.ndarray:
         return np.array([bool(slide.labels) for slide in self.slides])
 
+    def patches(self, row: int) -> PatchScores:
+        return self.folder.patches(self.slides[row].slide_id, str(self.cases.folds[row]) or None)
+
     def metrics(self, evaluation: Evaluation) -> dict[str, Any]:
         task, count, cases, patients = self.task, evaluation.resamples, self.cases[self.labelled], self.patients
         metrics: dict[str, Any] = {"task": asdict(task) | {"positive": task.positive, "description": task.describe()}}
@@ -59,7 +62,7 @@ class HeldOut:
             return metrics
         slides = [slide for slide in self.slides if slide.labels]
         outlined = any(slide.outlines for slide in slides)
-        patches = [self._labelled_patches(slide) if outlined else None for slide in slides]
+        patches = [self._labelled_patches(row) if outlined else None for row in np.flatnonzero(self.labelled).tolist()]
 
         def levels(slide_rows: np.ndarray, patient_rows: np.ndarray) -> dict[str, Any]:
             chosen = [part for part, wanted in zip(patches, slide_rows, strict=True) if wanted and part]
@@ -83,7 +86,7 @@ class HeldOut:
             metrics
             | overall
             | {
-                "froc": self._froc(slides, evaluation.froc_mpp) if outlined and task.kind == "binary" else None,
+                "froc": self._froc(evaluation.froc_mpp) if outlined and task.kind == "binary" else None,
                 "folds": folds,
                 "across_folds": _spread(folds),
                 "centers": centers if len(centers) > 1 else {},
@@ -92,21 +95,22 @@ class HeldOut:
             }
         )
 
-    def _froc(self, slides: list[Slide], assumed_mpp: float | None) -> dict[str, Any] | None:
+    def _froc(self, assumed_mpp: float | None) -> dict[str, Any] | None:
         """Over the negative slides, and the positive ones whose outlines are complete."""
         detections = []
-        for slide in slides:
+        for row, slide in enumerate(self.slides):
             known = slide.outlines.complete if slide.outlines else self.task.positive not in slide.labels
-            if known and (grid := self.data.grid(slide)) and (mpp := assumed_mpp or grid.mpp):
+            if slide.labels and known and (grid := self.data.grid(slide)) and (mpp := assumed_mpp or grid.mpp):
                 tumour = slide.outlines.regions(self.task, slide.labels)[1] if slide.outlines else None
-                patches = self.folder.patches(slide.slide_id)
+                patches = self.patches(row)
                 detections.append(match(*peaks(comparable(patches.scores, patches.kind)[:, 1], grid), tumour, mpp))
         return froc(detections)
 
-    def _labelled_patches(self, slide: Slide) -> LabelledPatches | None:
+    def _labelled_patches(self, row: int) -> LabelledPatches | None:
+        slide = self.slides[row]
         if (truth := self.data.patch_labels(slide, self.task)) is None:
             return None
-        patches = self.folder.patches(slide.slide_id)
+        patches = self.patches(row)
         return LabelledPatches.of(slide.patient_id, patches.scores, patches.kind, truth, self.task)
 
 

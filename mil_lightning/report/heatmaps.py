@@ -11,6 +11,7 @@ import shapely
 from datamodules import BagData, Slide, Task
 from datamodules.slides.pictures import jpeg
 from datamodules.slides.tiling import Grid
+from mil_lightning.evaluation.patches import comparable
 from mil_lightning.run_folder import PatchScores
 
 COLOUR_SCALE = matplotlib.colormaps["viridis"](np.linspace(0, 1, 256), bytes=True)
@@ -64,9 +65,8 @@ def slide_view(slide: Slide, patches: PatchScores, data: BagData, task: Task) ->
 
 
 def _layer(name: str, values: np.ndarray, kind: str, slide: Slide, grid: Grid, data: BagData) -> dict[str, Any]:
-    shown = values
+    shown = values = comparable(values, kind)
     if kind == "attention":
-        values = values * len(values)
         shown = (np.log(values.clip(1e-9)) / np.log(ATTENTION_RANGE) + 1) / 2
     image, box = heat_image(shown, grid)
     top = np.argsort(-values, kind="stable")[:_TOP_PATCHES]

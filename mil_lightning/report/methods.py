@@ -20,7 +20,7 @@ def methods_paragraph(study: Study, folds: Sequence[Fold]) -> str:
     settings, task, data, slides = study.experiment.plain(), study.task, study.data, study.slides
     model, evaluation = study.experiment.make("model"), settings["evaluation"]
     split = {
-        "given": "Slides were split as the label sheet gives",
+        "given": f"Slides were split as {'the split files give' if study.split.files else 'the label sheet gives'}",
         "kfold": f"Patients were split into {len(folds)} stratified folds",
         "leave-one-center-out": f"Each of {len(folds)} centers was held out in turn",
     }[study.split.method_for(study.identified)]

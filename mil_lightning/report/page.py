@@ -91,9 +91,7 @@ def _write_views(held_out: HeldOut, order: list[int]) -> dict[int, str]:
     inline, room = {}, _INLINE_BYTES
     for number in tqdm(order, "Drawing heatmaps", unit="slide", delay=2, leave=False, disable=None):
         slide = held_out.slides[number]
-        view = htmlsafe_json_dumps(
-            slide_view(slide, held_out.folder.patches(slide.slide_id), held_out.data, held_out.task)
-        )
+        view = htmlsafe_json_dumps(slide_view(slide, held_out.patches(number), held_out.data, held_out.task))
         if (room := room - len(view)) > 0:
             inline[number] = view
         else:

@@ -17,7 +17,7 @@ _NAMES = {"probability": "p({})", "attention": "attention, times even ({})"}
 
 
 def write_qupath(held_out: HeldOut) -> None:
-    for slide in held_out.slides:
+    for slide in dict.fromkeys(held_out.slides):
         if grid := held_out.data.grid(slide):
             patches = held_out.folder.patches(slide.slide_id)
             for part, features in (("patches", _tiles), ("regions", _regions)):

@@ -81,5 +81,6 @@ class _Recorder(Callback):
     def on_predict_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, *_: Any, **__: Any) -> None:
         for name, prediction in outputs.items():
             self.probabilities[name] = prediction.probabilities.tolist()
-            grid = self.data.grid(self.slides[name])
-            self.folder.save_patches(name, prediction, grid, pl_module.aggregator.score_kind, pl_module.task)
+            grid, fold = self.data.grid(self.slides[name]), self.data.fold
+            path = self.folder.patch_file(name, fold.name if name in fold.retested else None)
+            self.folder.save_patches(path, prediction, grid, pl_module.aggregator.score_kind, pl_module.task)

@@ -16,9 +16,13 @@ from tqdm import tqdm
 from datamodules import UserError
 from datamodules.errors import listing
 from mil_lightning.experiment import Experiment
+from mil_lightning.locks import borrowed, lend
 from mil_lightning.process import TERMINATED, command
 from mil_lightning.run_folder import RunFolder
 from mil_lightning.training.ranks import on_devices
+
+# States of SLURM that submitit takes for the end of a job.
+_PAUSED = ("SUSPENDED", "STOPPED", "CONFIGURING", "RESIZING", "SIGNALING", "REQUEUE_HOLD", "REQUEUE_FED")
 
 
 @contextmanager
@@ -30,12 +34,14 @@ def started(
         yield lambda: [on_devices(experiment, function, *piece) for piece in pieces]
         return
     from submitit.core.utils import FailedJobError
+    from submitit.helpers import clean_env
 
     folder = RunFolder(experiment.output.absolute())
     executor = cluster.executor(folder.jobs, experiment.settings.trainer)
-    job = _Job(experiment, function, folder.lease() if in_run_folder else None)
+    job = _Job(experiment, function, lend(folder) if in_run_folder else None)
     try:
-        jobs = executor.map_array(job, list(map(pickle.dumps, pieces)))
+        with clean_env():  # else jobs inherit the limits of an allocation that this command runs in
+            jobs = executor.map_array(job, list(map(pickle.dumps, pieces)))
     except FailedJobError as error:
         raise UserError(f"The scheduler refused the jobs: {error}") from error
     print(f"Submitted {listing(each.job_id for each in jobs)}. Their logs are in {folder.jobs}.", flush=True)
@@ -43,8 +49,12 @@ def started(
         yield lambda: _wait(jobs)
     finally:
         for each in jobs:
-            if not each.done():
+            if not _has_ended(each):
                 each.cancel(check=False)
+
+
+def _has_ended(job: Any) -> bool:
+    return job.done() and (job.task(0).paths.result_pickle.exists() or job.state not in _PAUSED)
 
 
 def _wait(jobs: list[Any]) -> list[Any]:
@@ -52,7 +62,7 @@ def _wait(jobs: list[Any]) -> list[Any]:
     with tqdm(desc="Cluster", total=len(jobs), unit="job", disable=None) as bar:
         while waiting:
             time.sleep(1)
-            for job in [job for job in waiting if job.done()]:
+            for job in [job for job in waiting if _has_ended(job)]:
                 results[job.job_id] = _result(job)
                 waiting.remove(job)
                 bar.update()
@@ -84,7 +94,7 @@ class _Job:
             port = 20_000 + int(job.job_id) % 10_000
             os.environ.update(NODE_RANK=str(job.global_rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
         try:
-            with command(), RunFolder(self.experiment.output).borrowed(self.lease) if self.lease else nullcontext():
+            with command(), borrowed(self.lease) if self.lease else nullcontext():
                 return on_devices(self.experiment, self.function, *pickle.loads(piece))
         except UserError as error:
             return error

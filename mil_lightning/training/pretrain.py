@@ -1,6 +1,6 @@
 """Runs a pretraining experiment: slides in, an encoder file out."""
 
-from collections.abc import Iterator
+from typing import Any
 
 from lightning import seed_everything
 
@@ -13,38 +13,10 @@ from mil_lightning.pretrainer import Pretrainer
 from mil_lightning.run_folder import FORMAT, RunFolder
 from mil_lightning.study import Study
 from mil_lightning.training.callbacks import SaveEachEpoch
-from mil_lightning.training.jobs import started
-from mil_lightning.training.ranks import assists, on_devices
 from mil_lightning.training.trainer import fastest_precision, make_trainer
+from mil_lightning.training.work import Work
 
 _FOLD = "pretraining"
-
-
-def pretrain(experiment: Experiment) -> Iterator[None]:
-    """Uses every slide, labelled or not, that the sheet does not mark for testing. Pauses while a cluster works."""
-    study, folder = Study(experiment, labelled_only=False), RunFolder(experiment.output)
-    study.identified = apart_from_tests(study.identified)
-    print(f"{experiment.name}: pretraining on {len(study.slides):,} slides", *study.findings(), sep="\n", flush=True)
-    finished = folder.metrics.exists() and folder.frozen_encoder(0).exists()
-    if assists(experiment):
-        if not (folder.resumes(experiment, study.inputs()) and finished):
-            study.prepare()
-            on_devices(experiment, _fit, study.data, study.slides)
-        return
-    with folder.locked():
-        folder.claim(experiment, study.inputs())
-        if finished:
-            return
-        study.prepare()
-        folder.save_skipped(study.skipped)
-        study.check_skipped()
-        folder.save_splits([Fold(_FOLD, study.slides, [], [])])
-        with started(experiment, _fit, [(study.data, study.slides)]) as wait:
-            if experiment.settings.cluster:
-                yield
-            (summary,) = wait()
-        write_json(folder.metrics, {"format": FORMAT, "pretraining": summary, "skipped": study.skipped})
-        (folder.fold(_FOLD) / "last.ckpt").unlink(missing_ok=True)
 
 
 def _fit(experiment: Experiment, data: PatchViews, slides: list[Slide]) -> dict:
@@ -64,3 +36,31 @@ def _fit(experiment: Experiment, data: PatchViews, slides: list[Slide]) -> dict:
         export_encoder(folder.frozen_encoder(0), data.encoder, network, slides)
         write_csv(last.with_name("history.csv"), ("epoch", "train/loss"), enumerate(model.history, 1))
     return {"slides": len(slides), "patches": patches, "loss": model.history}
+
+
+class Pretraining(Work):
+    """Uses every slide, labelled or not, that the sheet does not mark for testing."""
+
+    fit = staticmethod(_fit)
+
+    def __init__(self, study: Study) -> None:
+        super().__init__(study)
+        study.identified = apart_from_tests(study.identified)
+
+    def describe(self) -> str:
+        study = self.study
+        return "\n".join([f"{study.experiment.name}: pretraining on {len(study.slides):,} slides", *study.findings()])
+
+    def is_complete(self) -> bool:
+        return self.folder.metrics.exists() and self.folder.frozen_encoder(0).exists()
+
+    def record(self) -> None:
+        self.study.check_skipped()
+        self.folder.save_splits([Fold(_FOLD, self.study.slides, [], [])])
+
+    def pieces(self) -> list[tuple]:
+        return [(self.study.data, self.study.slides)]
+
+    def finish(self, results: list[Any]) -> None:
+        write_json(self.folder.metrics, {"format": FORMAT, "pretraining": results[0], "skipped": self.study.skipped})
+        (self.folder.fold(_FOLD) / "last.ckpt").unlink(missing_ok=True)

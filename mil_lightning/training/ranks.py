@@ -41,12 +41,13 @@ def meeting() -> dict[str, str]:
     """Where several nodes find each other, and which of them this is."""
     if all(name in os.environ for name in _MEETING):
         return {name: os.environ[name] for name in _MEETING}
-    if "SLURM_STEP_ID" not in os.environ:
-        raise UserError(
-            f"trainer.num_nodes needs a cluster section, or srun with one task per node, or {', '.join(_MEETING)} set."
-        )
-    slurm = SLURMEnvironment()
-    return dict(zip(_MEETING, map(str, (slurm.main_address, slurm.main_port, slurm.node_rank())), strict=True))
+    if "SLURM_STEP_ID" in os.environ:
+        with suppress(RuntimeError):  # Lightning's objection to other layouts of tasks
+            slurm = SLURMEnvironment()
+            return dict(zip(_MEETING, map(str, (slurm.main_address, slurm.main_port, slurm.node_rank())), strict=True))
+    raise UserError(
+        f"trainer.num_nodes needs a cluster section, srun --ntasks-per-node 1, or {', '.join(_MEETING)} set."
+    )
 
 
 def assists(experiment: Experiment) -> bool:

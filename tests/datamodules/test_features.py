@@ -165,4 +165,4 @@ def test_standardisation_sees_the_training_patches_only(painted, tmp_path):
 
 def test_an_unknown_encoder_gets_suggestions():
     with pytest.raises(UserError, match=r"resnet18\.tv_in1k"):
-        TimmEncoder("resnet18.tv_in1").settings("")
+        TimmEncoder("resnet18.tv_in1").network()

@@ -9,24 +9,25 @@ import openpyxl
 import psutil
 import pytest
 import tifffile
+import torch
 from PIL import Image
 
 from datamodules import UserError
 from datamodules.cohorts.sheet import read_sheet
 from datamodules.slides.outlines import Outlines
-from tests.helpers import grid_of
+from tests.helpers import BINARY, grid_of, random_bag
+from vino_lightning import VinoNetwork
 
 
 @contextmanager
-def capped(message):
+def capped():
     now = psutil.Process()
     caps = {resource.RLIMIT_AS: now.memory_info().vms + 10**9, resource.RLIMIT_CPU: int(sum(now.cpu_times()[:2])) + 30}
     before = {kind: resource.getrlimit(kind) for kind in caps}
     try:
         for kind, cap in caps.items():
             resource.setrlimit(kind, (cap, before[kind][1]))
-        with pytest.raises(UserError, match=message):
-            yield
+        yield
     finally:
         for kind, limits in before.items():
             resource.setrlimit(kind, limits)
@@ -51,13 +52,13 @@ def test_slides(tmp_path, shape, tile, message):
         compression="zlib",
         bigtiff=True,
     )
-    with capped(f"huge.tif.*{message}"):
+    with capped(), pytest.raises(UserError, match=f"huge.tif.*{message}"):
         grid_of(tmp_path / "huge.tif", mpp=None)
 
 
 def test_pictures(tmp_path):
     Image.new("1", (20_000, 20_000)).save(tmp_path / "huge.png")
-    with capped(r"huge\.png.*exceeds limit"):
+    with capped(), pytest.raises(UserError, match=r"huge\.png.*exceeds limit"):
         grid_of(tmp_path / "huge.png", mpp=None)
 
 
@@ -67,12 +68,18 @@ def test_sheets(tmp_path):
     with zipfile.ZipFile(tmp_path / "packed.xlsx", "a", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         archive.writestr("xl/worksheets/sheet2.xml", b" " * 101_000_000)
     for name in ("long.csv", "packed.xlsx"):
-        with capped(f"{name} is over the limit"):
+        with capped(), pytest.raises(UserError, match=f"{name} is over the limit"):
             read_sheet(tmp_path / name, ["slide_id"])
 
 
 @pytest.mark.parametrize(("name", "vertex"), [("a.xml", '<Coordinate X="1" Y="1"/>'), ("a.geojson", "[1,1],")])
 def test_outlines(tmp_path, name, vertex):
     (tmp_path / name).write_text(vertex * 2_100_000)
-    with capped(f"{name} is over the limit.*vertices"):
+    with capped(), pytest.raises(UserError, match=f"{name} is over the limit.*vertices"):
         Outlines(tmp_path / name).shapes()
+
+
+def test_a_bag_of_100_000_patches_is_within_the_limits():
+    bag, model = random_bag(100_000, width=512), VinoNetwork(512, BINARY).eval()
+    with capped(), torch.inference_mode():
+        assert model(bag).scores.isfinite().sum() == 200_000

@@ -1,8 +1,11 @@
+import json
+
 import numpy as np
 import pytest
 import shapely
 
 from datamodules import Task, UserError
+from datamodules.slides.drawings import qupath_shapes
 from datamodules.slides.outlines import Outlines, share_inside
 from datamodules.slides.tiling import Grid
 from datamodules.synthetic.painting import blob, write_outlines
@@ -43,6 +46,13 @@ def test_real_outlines_load_whole(shared, name):
     outlines = Outlines(shared / "annotations" / name)
     assert len(outlines.shapes()) == outlines.path.read_text().count("<Annotation ")
     assert outlines.regions(BINARY, ["tumor"])[1].area > 1e5
+
+
+def test_a_derived_qupath_class_is_no_unnamed_lesion():
+    square = shapely.box(0, 0, 9, 9).__geo_interface__
+    kinds = [{"classification": {"names": ["Stroma", "Negative"]}}, {"object_type": "detection"}]
+    content = json.dumps([{"geometry": square, "properties": properties} for properties in kinds])
+    assert [name for name, _ in qupath_shapes(content.encode())] == ["Stroma: Negative"]
 
 
 def test_another_tools_xml_is_not_read_as_empty(tmp_path):

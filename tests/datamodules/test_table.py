@@ -127,6 +127,11 @@ def test_a_union_refuses_a_repeated_id(root):
         Union([Table(str(root)), Table(str(root))]).read()
 
 
+@pytest.mark.parametrize("names", ["-1 1", "HER2- HER2+", "- +", "not_mutated mutant", "ER_neg ER_high"])
+def test_the_opposite_of_a_finding_is_not_the_positive_class(names):
+    assert Task.from_labels([[name] for name in names.split()], None).positive == names.split()[1]
+
+
 def test_distinct_classes_are_no_typos():
     names = ["stage II", "stage III", "ER+", "ER-", "LUAD", "LUSC", "normal", "abnormal", "G3", "G4", "MSI-H", "MSI-L"]
     assert likely_typos(names) == []

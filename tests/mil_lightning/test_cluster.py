@@ -11,6 +11,7 @@ from submitit.slurm.slurm import _make_sbatch_string
 from datamodules import UserError
 from mil_lightning import Results, run
 from mil_lightning.experiment import Experiment
+from mil_lightning.locks import borrowed, lend, locked
 from mil_lightning.run_folder import RunFolder
 from tests.helpers import COMMAND, experiment_file, spy
 
@@ -40,12 +41,25 @@ def test_a_jobs_failure_is_its_message(painted, tmp_path):
         run(file, {"cluster.scheduler": "local", "model.optimizer.lr": 1e30, "output": tmp_path / "other"})
 
 
+def test_a_run_waits_for_the_one_whose_encoder_it_takes(monkeypatch):
+    def steps(experiment):
+        order.append(f"submit {experiment.name}")
+        yield
+        order.append(f"finish {experiment.name}")
+
+    order, names = [], ["mosaic/pretraining/dino", "mosaic/pretraining/moco", "mosaic/linear_probe"]
+    monkeypatch.setattr("mil_lightning.commands.run._run", steps)
+    with pytest.raises(UserError, match="no finished run"):
+        run(names, {"data.encoders": ["runs/mosaic/pretraining/moco/encoder.safetensors"]})
+    assert [step[:6] + step[-5:] for step in order[:4]] == ["submit/dino", "submit/moco", "finish/moco", "submitprobe"]
+
+
 def test_jobs_of_a_killed_command_never_mix_with_a_later_one(tmp_path):
     folder = RunFolder(tmp_path)
-    lease = folder.lease()
-    with folder.borrowed(lease), pytest.raises(UserError, match="A job of an earlier command"), folder.locked():
+    lease = lend(folder)
+    with borrowed(lease), pytest.raises(UserError, match="A job of an earlier command"), locked(folder):
         pass
-    with folder.locked(), pytest.raises(UserError, match="taken over"), folder.borrowed(lease):
+    with locked(folder), pytest.raises(UserError, match="taken over"), borrowed(lease):
         pass
 
 

@@ -45,6 +45,33 @@ def test_changed_split_files_and_own_code_are_refused(painted, tmp_path, monkeyp
         run(file, ONE_EPOCH)
 
 
+def test_a_rerun_updates_what_is_incidental_and_spares_other_writers(painted, tmp_path):
+    run(file := experiment_file(tmp_path, painted), settings := ONE_EPOCH | {"output": tmp_path})
+    (in_progress := tmp_path / "store" / ".partial-0.json").touch()
+    run(file, settings | {"evaluation.patient_pooling": "max"})
+    assert "patient_pooling: max" in (tmp_path / "config.yaml").read_text() and in_progress.exists()
+
+
+@pytest.mark.parametrize("key", ["fast_dev_run", "limit_val_batches", "limit_predict_batches", "overfit_batches"])
+def test_settings_that_leave_slides_unpredicted_are_refused(key):
+    with pytest.raises(UserError, match=f"trainer.{key} would leave"):
+        run("demo", {f"trainer.{key}": 1})
+
+
+def test_a_slide_in_two_test_sets_keeps_each_folds_patch_scores(painted, tmp_path):
+    def results(name, *folds):
+        (folder := tmp_path / name).mkdir()
+        for number in folds:
+            roles = ("train", "val", "test") if number else ("val", "train", "test")
+            rows = [dict.fromkeys(roles, "") | {roles[n // 8]: f"slide_{n:03}"} for n in range(24)]
+            write_rows(folder / f"splits_{number}.csv", rows)
+        settings = ONE_EPOCH | {"split.files": folder, "output": folder / "run"}
+        return run(experiment_file(tmp_path, painted), settings).metrics["folds"]
+
+    both = results("both", 0, 1)
+    assert both["0"]["patch"] != both["1"]["patch"] and both["1"]["patch"] == results("second", 1)["1"]["patch"]
+
+
 def test_the_slide_folder_is_never_written_to(cohort, tmp_path):
     def listed():
         return {(path, path.stat().st_mtime_ns) for path in cohort.rglob("*")}

@@ -1,0 +1,87 @@
+"""An experiment that trains a model for each fold, and scores them on their test slides."""
+
+from functools import cached_property
+from typing import Any
+
+from datamodules import FeatureBags, UserError
+from datamodules.errors import listing
+from datamodules.files import digest, read_json, write_json
+from datamodules.splits import Fold
+from mil_lightning.evaluation.held_out import HeldOut, held_out_cases
+from mil_lightning.report.methods import methods_paragraph
+from mil_lightning.report.qupath import write_qupath
+from mil_lightning.results import Results
+from mil_lightning.run_folder import FORMAT, FoldResult, RunFolder
+from mil_lightning.training.fold import train_fold
+from mil_lightning.training.work import Work
+
+
+class CrossValidation(Work):
+    fit = staticmethod(train_fold)
+
+    def describe(self) -> str:
+        return self.study.describe(self.study.folds())
+
+    @cached_property
+    def _scored(self) -> str:
+        """A digest of all that the metrics and the report rest on."""
+        settings = self.study.experiment.plain()
+        shown = [settings[key] for key in ("cohort", "evaluation", "qupath", "wandb")]
+        return digest([self.study.inputs, self.study.outlines_digest, shown])
+
+    def is_complete(self) -> bool:
+        folder = self.folder
+        written = folder.report.exists() and folder.metrics.exists() and not self.pieces()
+        return written and read_json(folder.metrics)["scored"] == self._scored
+
+    def record(self) -> None:
+        study, folder = self.study, self.folder
+        folder.save_splits(study.folds())
+        folder.carry(study.data.encoder_files())
+        remarks = study.data.tabulate(study.slides, folder.path)
+        print(*(f"Note: {note}\n" for note in remarks), sep="", end="")
+        study.notes += remarks
+
+    def pieces(self) -> list[tuple]:
+        study = self.study
+        return [(study.data, fold, study.task) for fold in study.folds() if not self.folder.is_finished(fold.name)]
+
+    def finish(self, results: list[Any]) -> None:
+        from mil_lightning.report.page import write_report
+
+        study, folder, folds = self.study, self.folder, self.study.folds()
+        evaluation, task = study.experiment.make("evaluation"), study.task
+        fitted = {fold.name: folder.fold_result(fold.name) for fold in folds}
+        _require_same_slides(folder, folds, fitted)
+        slides = [slide for fold in folds for slide in fold.test]
+        cases, patients, thresholds = held_out_cases(folds, fitted, task, evaluation)
+        held_out = HeldOut(task, slides, cases, patients, folder, study.data)
+        folder.save_predictions(
+            list(zip(slides, cases.folds.tolist(), cases.probabilities.tolist(), strict=True)), task
+        )
+        metrics = {"format": FORMAT, **held_out.metrics(evaluation), "skipped": study.skipped, "scored": self._scored}
+        metrics["native_mpp"] = study.data.native_mpp(study.slides) if isinstance(study.data, FeatureBags) else None
+        for name, result in fitted.items():
+            metrics["folds"][name] |= {"epoch": result.epoch, "thresholds": thresholds[name]}
+        write_report(
+            held_out,
+            metrics,
+            title=study.experiment.name,
+            methods=methods_paragraph(study, folds),
+            notes=study.notes,
+            histories={name: result.history for name, result in fitted.items()},
+        )
+        if study.experiment.settings.qupath:
+            write_qupath(held_out)
+        write_json(folder.metrics, metrics)
+        study.experiment.tracker(folder.path, "summary").finish_summary(Results(folder.path), cases, task)
+
+
+def _require_same_slides(folder: RunFolder, folds: list[Fold], fitted: dict[str, FoldResult]) -> None:
+    for fold in folds:
+        predicted = fitted[fold.name].val | fitted[fold.name].test
+        if new := [slide.slide_id for slide in fold.val + fold.test if slide.slide_id not in predicted]:
+            raise UserError(
+                f"{folder.fold(fold.name)} was trained when these slides could not be read: {listing(new)}. "
+                "Delete that folder, and run again."
+            )
