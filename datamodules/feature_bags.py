@@ -24,6 +24,7 @@ from datamodules.features.named import as_encoder
 from datamodules.features.precision import asks_full_precision, encoder_dtype
 from datamodules.features.store import Entry, Store
 from datamodules.files import write_csv
+from datamodules.slides.reader import plausible_mpp
 from datamodules.slides.tiling import Grid, Tiling
 from datamodules.threads import granted_cores
 
@@ -56,6 +57,7 @@ class FeatureBags(BagData):
         self.tiling = tiling or Tiling()
         self.encoders = [as_encoder(encoder) for encoder in encoders or ["resnet18.tv_in1k"]]
         self.extras = extras or []
+        self._assumed: list[str] = []
         self.store_path, self.batch_size, self.workers = store, batch_size, workers
 
     @cached_property
@@ -85,9 +87,11 @@ class FeatureBags(BagData):
             causes = (f"{name} ({f'states {mpp:.4g}' if mpp else 'states none'})" for name, mpp in stated.items())
             raise UserError(
                 f"Tiling at {self.tiling.mpp} microns per pixel needs each slide's own mpp, and these have no "
-                f"plausible one: {listing(causes)}. Give it in an `mpp` column of the label sheet, or for all of them "
-                "with --cohort.mpp. Or read native pixels with --data.tiling.mpp null."
+                f"plausible one: {listing(causes)}. Give it for all of them with --cohort.mpp, or for each in an "
+                "`mpp` column of a label sheet. Or read native pixels with --data.tiling.mpp null."
             )
+        unstated = (s for s in slides if s.slide_id in headers and not plausible_mpp(headers[s.slide_id].stated_mpp))
+        self._assumed = [slide.slide_id for slide in unstated if slide.fallback_mpp and not slide.mpp]
         return known, skipped
 
     def describe(self) -> str:
@@ -105,16 +109,19 @@ class FeatureBags(BagData):
         return float(np.median(scales)) if is_one else None
 
     def remarks(self, slides: Sequence[Slide]) -> list[str]:
-        scales = {slide.slide_id: slide.mpp for slide in slides if slide.mpp}
+        notes = []
+        if self._assumed:
+            notes.append(f"These slides state no plausible mpp, and take cohort.mpp: {listing(self._assumed)}.")
         if self.tiling.mpp is None:
             read_at = [slide.mpp * slide.downsample for slide in slides if slide.mpp]
             low, high = min(read_at, default=1), max(read_at, default=1)
-            mixed = f"Slides range from {low:.3g} to {high:.3g} mpp and are read as they are. Set data.tiling.mpp."
-            return [mixed] if high > NOTABLE_SCALE * low else []
-        coarse = [name for name, mpp in scales.items() if mpp > NOTABLE_SCALE * self.tiling.mpp]
-        return [f"These slides are coarser than {self.tiling.mpp} mpp, and are enlarged: {listing(coarse)}."] * bool(
-            coarse
-        )
+            if high > NOTABLE_SCALE * low:
+                notes.append(
+                    f"Slides range from {low:.3g} to {high:.3g} mpp and are read as they are. Set data.tiling.mpp."
+                )
+        elif coarse := [slide.slide_id for slide in slides if (slide.mpp or 0) > NOTABLE_SCALE * self.tiling.mpp]:
+            notes.append(f"These slides are coarser than {self.tiling.mpp} mpp, and are enlarged: {listing(coarse)}.")
+        return notes
 
     def feature_settings(self) -> list[dict[str, Any]]:
         return [function.settings("") for function in self.functions]

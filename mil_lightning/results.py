@@ -51,6 +51,8 @@ class Results:
     def __repr__(self) -> str:
         metrics, lines = self.metrics, []
         levels = {level: metrics[level] for level in ("slide", "patient", "patch") if level in metrics}
+        if not metrics.get("patients_named", True):
+            del levels["patient"]
         if levels:
             lines.append(f"AUROC (95% interval) on {levels['slide']['n']:,} slides; {metrics['task']['description']}")
             lines += [f"  {level:8}{with_interval(values)}" for level, values in levels.items() if len(values) > 2]

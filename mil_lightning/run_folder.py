@@ -112,9 +112,9 @@ class RunFolder:
             )
         return True
 
-    def claim(self, experiment: Experiment, inputs: dict[str, str]) -> None:
-        """Records the experiment. Of one that resumes, only what is incidental can change."""
-        if self.resumes(experiment, inputs):
+    def claim(self, experiment: Experiment, inputs: dict[str, str]) -> bool:
+        """Records the experiment, and says whether it resumes. Then only what is incidental can change."""
+        if resumed := self.resumes(experiment, inputs):
             versions = self.read_config()["versions"]
         else:
             if not self.record.exists():
@@ -122,6 +122,7 @@ class RunFolder:
             write_json(self.record, {"format": FORMAT, "name": experiment.name, "inputs": inputs})
             versions = {name: version(name) for name in _PACKAGES}
         write_bytes(self.config, yaml.safe_dump(experiment.plain() | {"versions": versions}, sort_keys=False).encode())
+        return resumed
 
     def claim_for_predictions(self, sources: list[Path]) -> None:
         """Only predictions of the same run, on the same files or folders, are replaced."""

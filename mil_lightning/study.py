@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from datamodules import BagData, Cohort, FeatureBags, PatchViews, Slide, Split, Task, UserError
+from datamodules.cohorts.cohort import patients_named
 from datamodules.errors import describe_skipped, listing
 from datamodules.features.catalog import fingerprint
 from datamodules.files import digest, file_digest
@@ -96,10 +97,13 @@ class Study:
         files = {path: fingerprint(path) for path in {outlines.path for outlines in drawn.values()}}
         return digest({name: [files[each.path], getattr(each, "groups", ())] for name, each in drawn.items()})
 
-    def describe(self, folds: Sequence[Fold]) -> str:
+    def count(self) -> str:
         patients = len({slide.patient_id for slide in self.slides})
+        return f"{len(self.slides):,} slides" + (f" of {patients:,} patients" if patients_named(self.slides) else "")
+
+    def describe(self, folds: Sequence[Fold]) -> str:
         split = f"{self.split.method_for(self.identified)} split, {len(folds)} fold(s)"
-        heading = f"{self.experiment.name}: {len(self.slides):,} slides of {patients:,} patients; {split}"
+        heading = f"{self.experiment.name}: {self.count()}; {split}"
         return "\n".join([f"{heading}; {self.task.describe()}", self.data.describe(), *self.findings()])
 
     def findings(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -74,6 +75,11 @@ class Cohort(ABC):
 
     def task(self, slides: list[Slide]) -> Task:
         return Task.from_labels((slide.labels for slide in slides), self.positive, self.multilabel)
+
+
+def patients_named(slides: Iterable[Slide]) -> bool:
+    """Where no patient is named, each slide's id stands in."""
+    return any(slide.patient_id != slide.slide_id for slide in slides)
 
 
 def count_note(dataset: str, found: int, published: int) -> list[str]:

@@ -61,9 +61,10 @@ def read_sheet(path: Path, required: Sequence[str]) -> Sheet:
         raise UserError(f"{path} has {len(sheets)} worksheets with the columns {listing(required)}. Join them in one.")
     if sheets:
         return sheets[0]
+    absent = [name for name in required if column_key(name) not in map(column_key, widest)] or required
     raise UserError(
-        f"{path} needs the columns {listing(required)}, and has: {listing(widest, 20) or 'none'}. "
-        "Rename them, or map them with cohort.columns."
+        f"{path} needs the column(s) {listing(absent)}, and has: {listing(widest, 20) or 'none'}. "
+        "Rename them, or name your own, as in --cohort.columns.label Diagnosis."
     )
 
 
@@ -89,7 +90,8 @@ def _sheet_under(path: Path, lines: list[list[str]], header_index: int) -> Sheet
 def _readings(path: Path) -> Iterator[list[list[str]]]:
     """The file as a table, once for each worksheet or each separator that it may use."""
     if not path.is_file():
-        raise UserError(f"There is no label sheet at {path}. Set cohort.root or cohort.labels.")
+        what = f"label sheet at {path}" if path.parent.is_dir() else f"folder {path.parent}"
+        raise UserError(f"There is no {what}. Set cohort.root, or name a CSV, TSV or xlsx file with cohort.labels.")
     too_large = UserError(f"{path} is over the limit of {MAX_SHEET_BYTES // 10**6} MB or {MAX_ROWS:,} rows.")
     if path.stat().st_size > MAX_SHEET_BYTES:
         raise too_large

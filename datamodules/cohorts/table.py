@@ -16,7 +16,7 @@ MAX_CLASSES = 100
 _BLANKS = {"", "na", "n/a", "#n/a", "nan", "null", "?"}
 _SPLITS = {"": None, "train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
-_PATIENT_COLUMNS = {"patient", "case", "caseid", "subject", "subjectid"}
+_PATIENT_COLUMNS = re.compile(r"(patient|case|subject)(id|no|nr|number|code|name)?[.#]?|mrn")
 
 
 @dataclass
@@ -98,7 +98,11 @@ class Table(Cohort):
         if not slides:
             raise UserError(f"{path} lists no slides.")
         self._check_classes(path, {name for slide in listed for name in slide.labels})
-        notes = [] if sheet.has(self.columns.label) else [f"{path} has no label column, so nothing is scored."]
+        notes = (
+            []
+            if sheet.has(self.columns.label)
+            else [f"{path} has no label column, so nothing is scored. --cohort.columns.label names one."]
+        )
         if patient_column is None:
             used = {column_key(name) for name in vars(self.columns).values()}
             unused = listing(name for name in sheet.columns if column_key(name) not in used)
@@ -122,7 +126,7 @@ class Table(Cohort):
         """Ignoring a column called `patient` or `case_id` would put patients on both sides of a split."""
         if sheet.has(self.columns.patient_id):
             return self.columns.patient_id
-        likely = [name for name in sheet.columns if column_key(name) in _PATIENT_COLUMNS]
+        likely = [name for name in sheet.columns if _PATIENT_COLUMNS.fullmatch(column_key(name))]
         return min(likely, key=lambda name: column_key(name).startswith("case"), default=None)
 
     def _slide(self, row: Row, patient_column: str | None, files: FileIndex, outlines: list[FileIndex]) -> Slide:

@@ -179,7 +179,7 @@ def _timm_config(name: str) -> Any:
 
     known = timm.list_pretrained()
     if name not in known and ("." in name or not timm.is_model(name)):
-        close = difflib.get_close_matches(name, [*known, *FOUNDATION_MODELS], 5, 0.4)
+        close = difflib.get_close_matches(name, [*timm.list_models(), *known, *FOUNDATION_MODELS], 5, 0.4)
         raise UserError(f"timm has no encoder {name!r}. Close names: {listing(close) or 'none'}.")
     return timm.models.get_pretrained_cfg(name)
 

@@ -55,7 +55,7 @@ def _estimate(study: Study, sample: list[Slide]) -> str:
     patches = sum(map(study.data.size, sample)) / sum(map(_area, sample)) * sum(map(_area, missing))
     minutes = patches * seconds / ranks / 60
     return (
-        f"Still to encode: {len(missing):,} slides, about {patches:,.0f} patches, {patches * size / 1e9:.2f} GB and "
+        f"Still to encode: {len(missing):,} slides, about {patches:,.0f} patches, {patches * size / 1e9:.2g} GB and "
         f"{f'{minutes / 60:.1f} hours' if minutes >= 60 else f'{minutes:.1f} minutes'} on {ranks} × "
         f"{device.type}. Estimated from {len(sample)} slides; training comes on top."
     )

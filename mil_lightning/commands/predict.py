@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from datamodules import Slide, Table, Task, UserError
+from datamodules.cohorts.sheet import read_sheet
 from datamodules.errors import describe_skipped, listing
 from datamodules.feature_bags import NOTABLE_SCALE
 from datamodules.files import write_csv, write_json
@@ -20,6 +22,7 @@ from mil_lightning.evaluation.cases import Cases
 from mil_lightning.evaluation.held_out import HeldOut
 from mil_lightning.experiment import Experiment, Names, as_arguments
 from mil_lightning.locks import locked
+from mil_lightning.parsing import parse
 from mil_lightning.process import command
 from mil_lightning.report.page import write_report
 from mil_lightning.report.qupath import write_qupath
@@ -62,7 +65,7 @@ def predict(
     study.identified = [replace(slide, labels=_known_labels(slide, task)) for slide in study.identified]
     _match_scale(study, trained.get("native_mpp"))
     study.check_outlines()
-    print(f"{title}: predicting {len(study.slides):,} slides", *study.findings(), sep="\n", flush=True)
+    print(f"{title}: predicting {len(study.slides):,} slide(s)", *study.findings(), sep="\n", flush=True)
     told = len(study.notes)
     with locked(folder):
         folder.claim_for_predictions([source.path, *given])
@@ -116,10 +119,21 @@ def _experiment(run: RunFolder, given: list[Path], output: Path, arguments: list
     if sheets:
         cohort = {"class_path": f"{__name__}.NewSlides"}
         cohort["init_args"] = {"root": str(sheets[0].parent), "labels": str(sheets[0]), "slides": places}
+        cohort["init_args"]["columns"] = _columns_in(sheets[0], settings["cohort"].get("init_args", {}).get("columns"))
     kept = {key: settings[key] for key in ("data", "model", "evaluation")}
     trainer = {"precision": settings["trainer"].get("precision")}
     kept |= {"cohort": cohort, "trainer": trainer, "output": str(output)}
-    return Experiment.parse(str(run.config), json.dumps(kept), arguments)
+    return Experiment(str(run.config), parse(str(run.config), json.dumps(kept), arguments))
+
+
+def _columns_in(sheet: Path, mapped: dict[str, str] | None) -> dict[str, str]:
+    """The run's own column names, as far as this sheet has them."""
+    found = {}
+    for key, name in (mapped or {}).items():
+        with suppress(UserError):
+            read_sheet(sheet, [name])
+            found[key] = name
+    return found
 
 
 class NewSlides(Table):

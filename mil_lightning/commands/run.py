@@ -65,8 +65,10 @@ def _run(experiment: Experiment) -> Generator[None, None, None]:
         _assist(work)
         return
     with locked(folder := work.folder):
-        folder.claim(experiment, study.inputs)
+        resumed = folder.claim(experiment, study.inputs)
         if not work.is_complete():
+            if resumed:
+                print(f"Resuming in {folder.path}.", flush=True)
             study.check_outlines()
             folder.metrics.unlink(missing_ok=True)
             fill_store(study)

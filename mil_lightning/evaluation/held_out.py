@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from datamodules import BagData, Slide, Task
+from datamodules.cohorts.cohort import patients_named
 from datamodules.splits import Fold
 from datamodules.task import natural_order
 from mil_lightning.evaluation.auroc import auroc, number
@@ -87,6 +88,7 @@ class HeldOut:
             | overall
             | {
                 "froc": self._froc(evaluation.froc_mpp) if outlined and task.kind == "binary" else None,
+                "patients_named": patients_named(slides),
                 "folds": folds,
                 "across_folds": _spread(folds),
                 "centers": centers if len(centers) > 1 else {},

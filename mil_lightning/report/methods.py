@@ -5,6 +5,7 @@ from importlib.metadata import version
 from typing import Any
 
 from datamodules import FeatureBags, PatchClips
+from datamodules.cohorts.cohort import patients_named
 from datamodules.splits import Fold
 from mil_lightning.module import Mil
 from mil_lightning.study import Study
@@ -19,24 +20,25 @@ _SELECTION = {
 def methods_paragraph(study: Study, folds: Sequence[Fold]) -> str:
     settings, task, data, slides = study.experiment.plain(), study.task, study.data, study.slides
     model, evaluation = study.experiment.make("model"), settings["evaluation"]
+    unit = "patient" if (named := patients_named(slides)) else "slide"
     split = {
         "given": f"Slides were split as {'the split files give' if study.split.files else 'the label sheet gives'}",
-        "kfold": f"Patients were split into {len(folds)} stratified folds",
+        "kfold": f"{unit.capitalize()}s were split into {len(folds)} stratified folds",
         "leave-one-center-out": f"Each of {len(folds)} centers was held out in turn",
     }[study.split.method_for(study.identified)]
     sentences = [
-        f"We used {len(slides):,} slides of {len({slide.patient_id for slide in slides}):,} patients "
-        f"and classified {task.describe()}.",
+        f"We used {study.count()} and classified {task.describe()}.",
+        "" if named else "No patient ids were given, so slides of one patient may lie on both sides of a split.",
         f"{len(study.skipped)} further slide(s) could not be used." if study.skipped else "",
         _features(data) if isinstance(data, FeatureBags) else "Patch features were imported from another tool.",
         "Features were standardised on each fold's training slides." if model.standardizes else "",
         _training(study, model, settings),
-        f"{split}, and no patient was in more than one of training, validation and test.",
+        f"{split}, and no {unit} was in more than one of training, validation and test.",
         _SELECTION[model.select],
         "Thresholds maximise sensitivity plus specificity on validation." if task.kind != "multiclass" else "",
-        f"A patient's probability is the {evaluation['patient_pooling']} over the slides. Metrics were computed on the "
-        f"pooled test predictions, with 95% percentile intervals from {evaluation['resamples']:,} bootstrap resamples "
-        f"of patients (mil-lightning {version('mil-lightning')}).",
+        f"A patient's probability is the {evaluation['patient_pooling']} over the slides." if named else "",
+        f"Metrics were computed on the pooled test predictions, with 95% percentile intervals from "
+        f"{evaluation['resamples']:,} bootstrap resamples of {unit}s (mil-lightning {version('mil-lightning')}).",
     ]
     return " ".join(filter(None, sentences))
 

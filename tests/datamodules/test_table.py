@@ -39,6 +39,7 @@ def summary(roster):
         CLEAN.replace(",", "\t"),
         "My study, 2026\n\n" + CLEAN.replace("\n", "\n,,,\n"),
         CLEAN.replace(",", " , ").replace("slide_id", "Slide ID").replace("label", "LABEL"),
+        CLEAN.replace("patient_id", "Patient No."),
         CLEAN.replace("a.1,", "A.1.svs,").replace("patient_id", "case_id"),
         CLEAN.replace("a.1,tumor,01", "a.1,tumor\x00,\u200b01\u00a0"),
         CLEAN + "007,Tumor,01,0.25\n",
@@ -87,7 +88,7 @@ def test_xlsx_is_read_from_the_worksheet_with_the_header(root):
         (CLEAN.replace("0.25", "1000"), "row 2: the mpp is '1000'"),
         (CLEAN.replace("0.25", "0,25"), "row 2 has more cells"),
         (CLEAN.replace("NA1", ""), "row 5 has no patient_id"),
-        (CLEAN.replace("label", "dx"), "needs the columns slide_id, label, and has: slide_id, dx"),
+        (CLEAN.replace("label", "dx"), r"needs the column\(s\) label, and has: slide_id, dx"),
         ("slide_id,label,split\n007,a,holdout\n", "the split is 'holdout'"),
     ],
 )

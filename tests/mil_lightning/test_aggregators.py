@@ -10,7 +10,7 @@ import torch
 from datamodules.bag_data import PATCH_LABELS
 from mil_lightning import baselines, run
 from mil_lightning.baselines.ibmil import Deconfounded
-from mil_lightning.experiment import SHIPPED
+from mil_lightning.experiment_files import SHIPPED
 from tests.helpers import BINARY, TASKS, experiment_file, random_bag
 from vino_lightning import VinoNetwork
 

@@ -11,8 +11,9 @@ from datamodules import UserError
 from datamodules.slides.outlines import Outlines
 from datamodules.slides.tiling import Grid
 from datamodules.synthetic.painting import write_pyramid
-from mil_lightning import check, prepare, run
-from mil_lightning.experiment import load_experiments, shipped
+from mil_lightning import check, predict, prepare, run
+from mil_lightning.experiment import load_experiments
+from mil_lightning.experiment_files import shipped
 from mil_lightning.report.heatmaps import COLOUR_SCALE, heat_image
 from tests.helpers import BINARY, canvas, command, experiment_file, read_rows, write_rows
 
@@ -151,7 +152,31 @@ def test_shipped_experiments_parse(name):
 
 def test_an_expected_failure_is_one_message(painted, tmp_path):
     done = command("run", experiment_file(tmp_path, painted), "--split.fold", "3")
-    assert done.returncode == 1 and "split.fold" in done.stderr and "Traceback" not in done.stderr
+    assert (
+        done.returncode == 1
+        and "split.fold is no key. Close keys: split.folds" in done.stderr
+        and "Traceback" not in done.stderr
+    )
+
+
+@pytest.mark.parametrize(("key", "close"), [("cohort.rot", "root"), ("data.tiling.patchsize", "patch_size")])
+def test_a_mistyped_key_gets_a_suggestion(key, close):
+    with pytest.raises(UserError, match=f"Close keys: {close}"):
+        load_experiments("my_slides", {key: 1}, ())
+
+
+def test_without_patient_ids_none_are_claimed_and_predict_knows_the_runs_columns(cohort, tmp_path):
+    rows = [
+        {"slide_id": row["slide_id"], "dx": row["label"], "split": row["split"]}
+        for row in read_rows(cohort / "labels.csv")
+    ]
+    write_rows(cohort / "labels.csv", rows)
+    results = run(experiment_file(tmp_path, cohort), {"cohort.columns.label": "dx"})
+    assert (
+        "patient" not in repr(results).replace(str(tmp_path), "")
+        and "No patient ids were given" in results.report.read_text()
+    )
+    assert predict(results.folder, cohort / "labels.csv", tmp_path / "new").metrics["slide"]["n"] == 7
 
 
 def test_the_command_line_runs_quietly(painted, tmp_path):

@@ -43,7 +43,7 @@ function receiveView(number, received) {
   place(byId("thumbnail"), [0, 0, ...view.size]);
   place(byId("marker"), [0, 0, 0, 0]);
   for (const path of byId("outline").children) path.setAttribute("d", view.outline);
-  byId("show-outline").disabled = !view.outline;
+  byId("show-outline").parentElement.style.display = view.outline ? "" : "none";
   const before = byId("layer").selectedIndex;
   byId("layer").replaceChildren(...view.layers.map((layer) => new Option(layer.name)));
   byId("layer").selectedIndex = Math.max(0, Math.min(before, view.layers.length - 1));

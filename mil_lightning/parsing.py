@@ -1,0 +1,102 @@
+"""Reads an experiment's settings. The classes named in it document and check their own options."""
+
+import difflib
+import json
+import pydoc
+import re
+from collections.abc import Sequence
+from functools import cache
+
+from jsonargparse import ArgumentError, ArgumentParser, Namespace, set_parsing_settings
+from lightning import Trainer
+
+from datamodules import BagData, Cohort, Split, UserError
+from datamodules.errors import listing
+from mil_lightning.cluster import Cluster
+from mil_lightning.evaluation.metrics import Evaluation
+from mil_lightning.experiment_files import locate
+from mil_lightning.module import Mil
+from mil_lightning.pretrainer import Pretrainer
+from mil_lightning.tracking import Wandb
+
+_TRAINER_DEFAULTS = {
+    "max_epochs": 20,
+    "devices": 1,
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_model_summary": False,
+    "num_sanity_val_steps": 0,
+    "use_distributed_sampler": False,
+}
+_WHOLE_EVALUATION = {
+    "limit_val_batches": "1.0",
+    "limit_predict_batches": "1.0",
+    "fast_dev_run": "False",
+    "overfit_batches": "0.0",
+}
+_WRAPPERS = re.compile(r"Subtype errors|Problem with given class_path|Known subclasses|to a subclass of Pretrainer")
+
+
+@cache
+def parser() -> ArgumentParser:
+    set_parsing_settings(config_include_enabled=True)
+    parser = ArgumentParser(prog="lightning run EXPERIMENT", exit_on_error=False, parser_mode="yaml")
+    parser.add_argument("--config", action="config", help="A further file of settings.")
+    parser.add_argument("--seed_everything", type=int | list[int], default=0, help="Several write OUTPUT/seed_<n>.")
+    parser.add_argument("--output", type=str | None, help="The run folder. Left out: runs/<experiment name>.")
+    parser.add_subclass_arguments(Cohort, "cohort", required=True)
+    parser.add_argument("--split", type=Split, default=Split())
+    parser.add_subclass_arguments(BagData, "data", required=True)
+    parser.add_subclass_arguments((Mil, Pretrainer), "model", required=True)
+    parser.add_argument("--evaluation", type=Evaluation, default=Evaluation())
+    parser.add_argument("--qupath", type=bool, default=False, help="Also writes the heatmaps as GeoJSON.")
+    parser.add_argument("--wandb", type=Wandb, default=Wandb())
+    parser.add_argument("--cluster", type=Cluster | None)
+    parser.add_class_arguments(Trainer, "trainer", instantiate=False)
+    parser.set_defaults({f"trainer.{name}": value for name, value in _TRAINER_DEFAULTS.items()})
+    parser.add_argument("--versions", type=dict[str, str | int] | None, help="Written into a run's config.yaml.")
+    return parser
+
+
+def parse(name: str, config: str, arguments: Sequence[str]) -> Namespace:
+    """`config` is a file's path, or its text."""
+    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
+    words = [_mended(word, before) for before, word in zip(["", *words], words, strict=False)]
+    try:
+        settings = parser().parse_args([f"--config={config}", *words])
+    except ArgumentError as error:
+        raise UserError(f"{name}: {_explained(str(error))}") from error
+    settings.pop("config")
+    if partial := [
+        key for key, whole in _WHOLE_EVALUATION.items() if repr(settings.trainer[key]) not in ("None", whole)
+    ]:
+        raise UserError(
+            f"{name}: trainer.{partial[0]} would leave slides without a prediction. For a quick try, use "
+            "--trainer.max_epochs 1 --trainer.limit_train_batches 5."
+        )
+    return settings
+
+
+def _mended(word: str, before: str) -> str:
+    if before == "--config":
+        return str(locate(word))
+    if before == "--data.encoders" and not word.startswith("[") and word != "null":
+        return json.dumps([word])
+    # Naming another class would otherwise reset the file's tiling and encoders without a word.
+    return re.sub(r"^--data(\.class_path)?(?==|$)", "--data:keep", word)
+
+
+def _explained(message: str) -> str:
+    """The parser's message, without the layers around its cause."""
+    if "cannot start any token" in message:
+        return f"{message}\nIndent with spaces, not tabs, and quote a value that starts with @, % or a backtick."
+    if not (unknown := re.search(r"Option '(\S+)' is not accepted|unrecognized arguments: --([\w.]+)", message)):
+        return "\n".join(line for line in message.splitlines() if not _WRAPPERS.search(line))
+    key, owners = unknown[1] or unknown[2], re.findall(r"class_path '(\S+)'", message[: unknown.start()])
+    options = parser()
+    if owners and isinstance(owner := pydoc.locate(owners[-1]), type):
+        (options := ArgumentParser()).add_class_arguments(owner, fail_untyped=False)
+    close = difflib.get_close_matches(key, list(options.get_defaults().keys(branches=True)), 3, 0.5)
+    hint = f"Close keys: {listing(close)}." if close else "--print_config lists the keys."
+    source = "".join(message.partition("\n  Source")[1:])
+    return f"{key} is no key{f' of {owners[-1]}' if owners else ''}. {hint}{source}"
