@@ -34,6 +34,7 @@ def encoder(name: str, compiled: bool) -> Any:
     from lazyslide.tools._features import load_models
 
     model = load_models(dense=False, model_name=name)[0]
+    model.model.register_forward_hook(lambda _, __, features: features.float())  # it cannot store bfloat16
     if compiled:
         model.try_compile()
     return model

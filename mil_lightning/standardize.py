@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, distributed, nn
 
+_ROWS = 256
+
 
 class Standardize(nn.Module):
     mean: Tensor
@@ -20,6 +22,18 @@ class Standardize(nn.Module):
         self.deviation.copy_(deviation.clamp(min=(0.01 * deviation.mean()).clamp(min=1e-6)))
 
     def forward(self, features: Tensor) -> Tensor:
+        if features.requires_grad or not features.is_cpu:
+            return self._scaled(features)
+        # In pieces that stay in the cache, and straight into the format that the layers would each convert to.
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else self.mean.dtype
+        if len(features) <= _ROWS:
+            return self._scaled(features).to(dtype)
+        scaled = torch.empty_like(features, dtype=dtype)
+        for target, piece in zip(scaled.split(_ROWS), features.split(_ROWS), strict=True):
+            target.copy_(self._scaled(piece))
+        return scaled
+
+    def _scaled(self, features: Tensor) -> Tensor:
         return features.to(self.mean.dtype, copy=True).sub_(self.mean).div_(self.deviation)
 
     @torch.no_grad()

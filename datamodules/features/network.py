@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from datamodules.features.precision import fused_attention_is_slow
+
 Triple = tuple[float, float, float]
 
 
@@ -31,10 +33,8 @@ class PatchNetwork(nn.Module):
         return super().train(False)
 
     def forward(self, patches: Tensor) -> Tensor:
-        # Without AMX, a CPU's fused attention takes twice as long in bfloat16 as timm's plain one.
-        slow = patches.is_cpu and torch.is_autocast_enabled("cpu") and not torch.cpu._is_amx_tile_supported()
         for layer in self._attentions:
-            layer.fused_attn = not slow
+            layer.fused_attn = not fused_attention_is_slow(patches.device)
         images = patches.permute(0, 3, 1, 2).to(self.scale.dtype)
         if self.input_size not in (None, images.shape[-1]):
             images = F.interpolate(images, self.input_size, mode="bilinear", antialias=True)

@@ -22,6 +22,11 @@ def encoder_dtype(device: torch.device, precision: str | int | None = None) -> t
     return torch.float16
 
 
+def fused_attention_is_slow(device: torch.device) -> bool:
+    """In bfloat16 on a CPU without AMX, it takes twice as long as the plain products."""
+    return device.type == "cpu" and torch.is_autocast_enabled("cpu") and not torch.cpu._is_amx_tile_supported()
+
+
 def asks_full_precision(precision: str | int | None) -> bool:
     return precision is not None and encoder_dtype(torch.device("cpu"), precision) == torch.float32
 

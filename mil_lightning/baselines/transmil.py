@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from datamodules import Bag, Task
+from datamodules.features.precision import fused_attention_is_slow
 from mil_lightning.aggregator import Aggregator, Output
 from mil_lightning.layers import Dropout, dense_layers
 
@@ -20,6 +21,12 @@ def pseudo_inverse(matrix: Tensor, iterations: int = 6) -> Tensor:
         product = matrix @ inverse
         inverse = inverse @ (13 * eye - product @ (15 * eye - product @ (7 * eye - product))) / 4
     return inverse
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    if fused_attention_is_slow(queries.device):
+        return (queries * queries.shape[-1] ** -0.5 @ keys.mT).softmax(-1) @ values
+    return F.scaled_dot_product_attention(queries, keys, values)
 
 
 class NystromBlock(nn.Module):
@@ -43,23 +50,27 @@ class NystromBlock(nn.Module):
         with torch.autocast(tokens.device.type, enabled=False):  # the iteration is unstable in half precision
             marks = query_marks.to(tokens.dtype) @ key_marks.to(tokens.dtype).mT
             inverse = pseudo_inverse((marks * scale).softmax(-1))
-        summary = inverse @ F.scaled_dot_product_attention(query_marks, keys, values)
+        summary = inverse @ _attend(query_marks, keys, values)
         rows = slice(padding, padding + 1 if only_first else None)
-        mixed = F.scaled_dot_product_attention(queries[:, :, rows], key_marks, summary)[0].transpose(0, 1).flatten(1)
-        local = self._convolve(parts[:, 2].flatten(1)[: padding + _VALUE_KERNEL if only_first else None])
+        local = self._convolve(values[0, :, : padding + _VALUE_KERNEL if only_first else None])[:, rows]
+        mixed = (_attend(queries[:, :, rows], key_marks, summary)[0] + local).transpose(0, 1).flatten(1)
         with torch.no_grad():
             row = tokens.new_ones(len(tokens))
             if only_first and not self.training:
                 first = (queries[:, :, rows] @ key_marks.mT * scale).softmax(-1) @ inverse
                 row = (first @ (query_marks @ keys.mT * scale).softmax(-1)).mean((0, 1, 2))[padding:]
-        return tokens[: len(mixed)] + self.out(mixed + local[rows]), row
+        return tokens[: len(mixed)] + self.out(mixed), row
 
     def _convolve(self, values: Tensor) -> Tensor:
-        """Each head's kernel along the tokens, as a depthwise convolution in channels-last order."""
-        kernels = self.value_conv.weight.repeat_interleave(values.shape[1] // _HEADS, 0)[:, :, None]
-        image = values[None, None].permute(0, 3, 1, 2).to(kernels.dtype)
-        with torch.autocast(values.device.type, enabled=False):  # oneDNN can hang on this kernel in bfloat16
-            return F.conv2d(image, kernels, padding=(0, _VALUE_KERNEL // 2), groups=len(kernels))[0, :, 0].T
+        """Each head's kernel along its tokens, as a banded matrix on blocks of them.
+
+        A depthwise convolution is several times slower, and oneDNN can hang on it in bfloat16.
+        """
+        count, block = values.shape[1], _VALUE_KERNEL - 1
+        band = F.pad(self.value_conv.weight[:, 0], (block - 1, block - 1)).unfold(1, 2 * block, 1).flip(1)
+        blocks = F.pad(values, (0, 0, block // 2, block // 2 + -count % block)).unflatten(1, (-1, block))
+        near, far = band[:, None].chunk(2, -1)
+        return (near @ blocks[:, :-1] + far @ blocks[:, 1:]).flatten(1, 2)[:, :count]
 
 
 class TransMil(Aggregator):
@@ -104,5 +115,6 @@ class TransMil(Aggregator):
         kernel = torch.stack([F.pad(layer.weight, [margin] * 4) for margin, layer in enumerate(layers)]).sum(0)
         bias = torch.stack([layer.bias for layer in layers]).sum(0)
         image = patches.view(1, side, side, -1).permute(0, 3, 1, 2)
-        placed = F.conv2d(image, kernel, bias, padding=3, groups=patches.shape[1])
+        with torch.autocast(patches.device.type, enabled=False):  # on a CPU its gradient is slower in bfloat16
+            placed = F.conv2d(image, kernel, bias, padding=3, groups=patches.shape[1])
         return patches + placed.permute(0, 2, 3, 1).reshape(patches.shape)

@@ -11,6 +11,7 @@ from datamodules.bag_data import PATCH_LABELS
 from mil_lightning import baselines, run
 from mil_lightning.baselines.ibmil import Deconfounded
 from mil_lightning.experiment_files import SHIPPED
+from mil_lightning.standardize import Standardize
 from tests.helpers import BINARY, TASKS, experiment_file, random_bag
 from vino_lightning import VinoNetwork
 
@@ -66,7 +67,8 @@ def test_the_gradient_in_bfloat16_follows_that_in_float32(name):
     for half in (False, True):
         torch.manual_seed(1)
         with torch.autocast("cpu", enabled=half):
-            loss = sum(model.step_losses(model.forward_step(bags), list(torch.eye(2))).values())
+            scaled = [replace(bag, features=Standardize(12)(bag.features)) for bag in bags]
+            loss = sum(model.step_losses(model.forward_step(scaled), list(torch.eye(2))).values())
         parts = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
         gradients.append(torch.cat([part.flatten() for part in parts]))
     assert torch.cosine_similarity(*gradients, dim=0) > 0.95
