@@ -55,7 +55,7 @@ def test_a_rerun_updates_what_is_incidental_and_spares_other_writers(painted, tm
 @pytest.mark.parametrize("key", ["fast_dev_run", "limit_val_batches", "limit_predict_batches", "overfit_batches"])
 def test_settings_that_leave_slides_unpredicted_are_refused(key):
     with pytest.raises(UserError, match=f"trainer.{key} would leave"):
-        run("demo", {f"trainer.{key}": 1})
+        run("demo", {f"trainer.{key}": 2})
 
 
 def test_a_slide_in_two_test_sets_keeps_each_folds_patch_scores(painted, tmp_path):
