@@ -39,11 +39,14 @@ _WRAPPERS = re.compile(r"Subtype errors|Problem with given class_path|Known subc
 
 @cache
 def parser() -> ArgumentParser:
-    set_parsing_settings(config_include_enabled=True)
+    # Without the sentinel, null passes for any type, and `mpp: null` is dropped from a saved experiment.
+    set_parsing_settings(config_include_enabled=True, unset_sentinel=True)
     parser = ArgumentParser(prog="lightning run EXPERIMENT", exit_on_error=False, parser_mode="yaml")
     parser.add_argument("--config", action="config", help="A further file of settings.")
     parser.add_argument("--seed_everything", type=int | list[int], default=0, help="Several write OUTPUT/seed_<n>.")
-    parser.add_argument("--output", type=str | None, help="The run folder. Left out: runs/<experiment name>.")
+    parser.add_argument(
+        "--output", type=str | None, default=None, help="The run folder. Left out: runs/<experiment name>."
+    )
     parser.add_subclass_arguments(Cohort, "cohort", required=True)
     parser.add_argument("--split", type=Split, default=Split())
     parser.add_subclass_arguments(BagData, "data", required=True)
@@ -51,10 +54,12 @@ def parser() -> ArgumentParser:
     parser.add_argument("--evaluation", type=Evaluation, default=Evaluation())
     parser.add_argument("--qupath", type=bool, default=False, help="Also writes the heatmaps as GeoJSON.")
     parser.add_argument("--wandb", type=Wandb, default=Wandb())
-    parser.add_argument("--cluster", type=Cluster | None)
+    parser.add_argument("--cluster", type=Cluster | None, default=None)
     parser.add_class_arguments(Trainer, "trainer", instantiate=False)
     parser.set_defaults({f"trainer.{name}": value for name, value in _TRAINER_DEFAULTS.items()})
-    parser.add_argument("--versions", type=dict[str, str | int] | None, help="Written into a run's config.yaml.")
+    parser.add_argument(
+        "--versions", type=dict[str, str | int] | None, default=None, help="Written into a run's config.yaml."
+    )
     return parser
 
 

@@ -72,6 +72,13 @@ def test_a_slide_in_two_test_sets_keeps_each_folds_patch_scores(painted, tmp_pat
     assert both["0"]["patch"] != both["1"]["patch"] and both["1"]["patch"] == results("second", 1)["1"]["patch"]
 
 
+def test_a_run_at_native_size_predicts_at_native_size(painted, tmp_path):
+    settings = ONE_EPOCH | {"data.tiling.mpp": None, "cohort.downsample": 2}
+    results = run(experiment_file(tmp_path, painted), settings)
+    new = predict(results.folder, painted / "slides" / "slide_017.tif", tmp_path / "new").predictions
+    assert new.p_tumor[0] == pytest.approx(results.predictions.p_tumor[0], abs=1e-3)
+
+
 def test_the_slide_folder_is_never_written_to(cohort, tmp_path):
     def listed():
         return {(path, path.stat().st_mtime_ns) for path in cohort.rglob("*")}

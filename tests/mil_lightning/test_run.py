@@ -4,6 +4,7 @@ import h5py
 import numpy as np
 import pytest
 import tifffile
+import yaml
 from filelock import FileLock
 from sklearn.metrics import roc_auc_score
 
@@ -148,6 +149,17 @@ def test_shipped_experiments_parse(name):
         assert experiment.pretrains or model.make_aggregator(2048, BINARY).classes == 2
         assert settings.data.init_args.tiling and settings.data.init_args.encoders
     assert len(shipped()[name].read_text().splitlines()) <= 40
+
+
+@pytest.mark.parametrize("name", ["demo_clot", "mosaic/vino_e2e_paper", "strip_ai/guided_paper", "camelyon16/dino"])
+def test_a_saved_experiment_is_the_same_experiment(name, tmp_path):
+    (first,) = load_experiments(name, {"data.tiling.mpp": None}, ())
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(first.plain()))
+    (again,) = load_experiments(tmp_path / "config.yaml", {}, ())
+    assert again.settings.data.init_args.tiling.as_dict() == first.settings.data.init_args.tiling.as_dict()
+    assert again.settings.model == first.settings.model and again.plain() == first.plain()
+    with pytest.raises(UserError, match="store"):
+        load_experiments(name, {"data.store": None}, ())
 
 
 def test_an_expected_failure_is_one_message(painted, tmp_path):
