@@ -54,7 +54,7 @@ def finished_work(folder):
 @pytest.fixture(scope="module")
 def undisturbed(painted, tmp_path_factory):
     results = {}
-    for command in ("run", "prepare", "prepare"):  # the first also waits for the imports
+    for command in ("prepare", "run", "prepare"):  # the first also waits for the imports
         folder, start = tmp_path_factory.mktemp(command), time.perf_counter()
         assert attempt(command, experiment_file(folder, painted)) == 0
         results[command] = folder, time.perf_counter() - start
