@@ -108,12 +108,13 @@ def _last_uses(spans: np.ndarray) -> np.ndarray:
 
 
 def _resize(image: np.ndarray, out: np.ndarray) -> None:
-    """Averages areas. OpenCV is fast at that only for whole factors, so a small step in size comes first."""
+    """Averages areas. OpenCV is fast at that only for whole factors, so a linear step to the nearest comes first."""
     size = len(out)
-    whole = -(-len(image) // size) * size
+    whole = max(1, round(len(image) / size)) * size
     if whole != len(image):
-        image = cv2.resize(image, (whole, whole), interpolation=cv2.INTER_LINEAR)
-    cv2.resize(image, (size, size), out, interpolation=cv2.INTER_AREA)
+        image = cv2.resize(image, (whole, whole), out if whole == size else None, interpolation=cv2.INTER_LINEAR)
+    if whole != size:
+        cv2.resize(image, (size, size), out, interpolation=cv2.INTER_AREA)
 
 
 def _over(rgba: np.ndarray, fill: Colour) -> np.ndarray:
