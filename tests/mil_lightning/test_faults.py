@@ -95,12 +95,18 @@ def test_an_interrupt_is_no_success_and_leaves_no_worker(painted, tmp_path, sent
     file = experiment_file(tmp_path, painted, "PatchClips")
     arguments = [*arguments, "--model.end_to_end.frozen_epochs=0", "--trainer.max_epochs=999"]
     words = [*COMMAND, "run", file, *arguments, "--trainer.callbacks", spy(tmp_path)]
-    process = psutil.Popen(words, stderr=subprocess.PIPE, text=True, process_group=0, cwd=Path(__file__).parents[2])
+    # A suite that runs in the background would hand down that Ctrl-C is ignored.
+    options = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), "cwd": Path(__file__).parents[2]}
+    process = psutil.Popen(words, stderr=subprocess.PIPE, text=True, process_group=0, **options)
     while process.poll() is None and not any(tmp_path.glob("run/folds/*/*.ckpt")):
         time.sleep(0.1)
     workers = process.children(recursive=True)
     os.killpg(process.pid, sent)  # as a terminal does
-    errors = process.communicate(timeout=60)[1]
+    try:
+        errors = process.communicate(timeout=60)[1]
+    finally:
+        if process.poll() is None:
+            process.kill()
     assert process.returncode == status and "Traceback" not in errors
     assert bool(workers) == (sent == signal.SIGINT)
     assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in psutil.wait_procs(workers, timeout=3)[1])
