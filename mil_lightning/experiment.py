@@ -110,7 +110,8 @@ class Experiment:
 
     @cached_property
     def _dumped(self) -> dict[str, Any]:
-        plain = yaml.safe_load(parser().dump(self.settings, skip_validation=True))
+        # Nulls stay: `mpp: null` is not the default.
+        plain = yaml.safe_load(parser().dump(self.settings, skip_unset=False, skip_validation=True))
         defaults = parser().get_defaults().trainer
         chosen = {key: value for key, value in plain["trainer"].items() if value != defaults.get(key)}
         return plain | {"trainer": {"max_epochs": plain["trainer"].get("max_epochs")} | chosen}

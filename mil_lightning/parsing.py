@@ -39,8 +39,7 @@ _WRAPPERS = re.compile(r"Subtype errors|Problem with given class_path|Known subc
 
 @cache
 def parser() -> ArgumentParser:
-    # Without the sentinel, null passes for any type, and `mpp: null` is dropped from a saved experiment.
-    set_parsing_settings(config_include_enabled=True, unset_sentinel=True)
+    set_parsing_settings(config_include_enabled=True)
     parser = ArgumentParser(prog="lightning run EXPERIMENT", exit_on_error=False, parser_mode="yaml")
     parser.add_argument("--config", action="config", help="A further file of settings.")
     parser.add_argument("--seed_everything", type=int | list[int], default=0, help="Several write OUTPUT/seed_<n>.")
@@ -72,6 +71,8 @@ def parse(name: str, config: str, arguments: Sequence[str]) -> Namespace:
     except ArgumentError as error:
         raise UserError(f"{name}: {_explained(str(error))}") from error
     settings.pop("config")
+    if settings.get("data.init_args.store", "") is None:
+        raise UserError(f"{name}: data.store is empty, and must name a folder.")
     if partial := [
         key for key, whole in _WHOLE_EVALUATION.items() if repr(settings.trainer[key]) not in ("None", whole)
     ]:

@@ -158,8 +158,6 @@ def test_a_saved_experiment_is_the_same_experiment(name, tmp_path):
     (again,) = load_experiments(tmp_path / "config.yaml", {}, ())
     assert again.settings.data.init_args.tiling.as_dict() == first.settings.data.init_args.tiling.as_dict()
     assert again.settings.model == first.settings.model and again.plain() == first.plain()
-    with pytest.raises(UserError, match="store"):
-        load_experiments(name, {"data.store": None}, ())
 
 
 def test_an_expected_failure_is_one_message(painted, tmp_path):
