@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -90,8 +90,10 @@ class Mil(LightningModule):
         self.aggregator = self.make_aggregator(in_features, task)
 
     def learns_from_outlines(self, task: Task) -> bool:
-        with torch.random.fork_rng(devices=[]):
+        # The true width is not known yet, and an ensemble of given widths refuses any other.
+        with torch.random.fork_rng(devices=[]), suppress(UserError):
             return self.make_aggregator(_ANY_WIDTH, task).needs_patch_labels
+        return False
 
     def stages(self, data: BagData) -> Iterator[Stage]:
         """Readies the model for each fit in turn. After a `yield`, it holds the weights that validation chose."""
