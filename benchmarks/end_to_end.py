@@ -15,6 +15,7 @@ from datamodules import PatchClips, Slide, Task, Tiling, TimmEncoder
 from datamodules.bag_data import Draw
 from datamodules.features.precision import autocast, encoder_dtype
 from datamodules.sampling import Sampling
+from datamodules.splits import Fold
 from mil_lightning.end_to_end import EndToEnd
 from mil_lightning.process import set_up_process
 from mil_lightning.two_pass import encode
@@ -34,6 +35,7 @@ class Bench:
         self.data.task, self.data.sampling, self.data.device = TASK, Sampling(), self.device
         self.slides, _ = self.data.identify([Slide("slide", "patient", ("tumor",), path=path)])
         self.data.lay_grids(self.slides)
+        self.data.fold = Fold("", self.slides, [], [])
         self.encoder, self.aggregator = encoder.network().to(device), VinoNetwork(512, TASK).to(device)
         self.optimizer = torch.optim.Adam([*self.encoder.parameters(), *self.aggregator.parameters()], 1e-5, fused=True)
 

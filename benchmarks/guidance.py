@@ -1,54 +1,62 @@
-"""Guided against unguided attention on painted clots, and the same on clots that show only their center."""
+"""Guided against unguided attention on painted clots.
 
+`spots` has large bags with a few faint telling patches. `centers` has small bags from centers with unequal shares of
+LAA, with an obvious signal and with none.
+"""
+
+import argparse
 import contextlib
 import io
+from typing import Any
 
 import numpy as np
 from common import WORK
 
 from mil_lightning import Results, run
-from mil_lightning.experiment import Experiment
-from mil_lightning.run_folder import RunFolder
-from mil_lightning.study import Study
 
-SEEDS = list(range(5))
+SEEDS = [0, 1, 2]
+UNGUIDED = {"model.aggregator.guided": False}
+LARGE = {"cohort.count": 240, "cohort.side": 1024, "data.tiling.patch_size": 32, "trainer.max_epochs": 10}
+LARGE |= {"split.method": "kfold", "split.folds": 2}
+# With the platelets' hue taken for the red cells', both branches are led away from most telling patches.
+MISLED = {
+    "data.extras": [{"class_path": "clot_lightning.Composition", "init_args": {"hues": {"red_cells": [270, 325]}}}]
+}
 
 
-def runs(name: str, signal: str, guided: bool) -> list[Results]:
-    settings = {"cohort.root": WORK / f"clots_{signal}", "cohort.signal": signal, "model.aggregator.guided": guided}
-    settings |= {"seed_everything": SEEDS, "output": WORK / "guidance" / name, "data.store": WORK / "store"}
+def runs(name: str, signal: str, settings: dict[str, Any]) -> list[Results]:
+    settings = settings | {"cohort.root": WORK / f"clots_{signal}", "cohort.signal": signal, "seed_everything": SEEDS}
+    settings |= {"output": WORK / "guidance" / signal / name, "data.store": WORK / "store"}
     with contextlib.redirect_stdout(io.StringIO()):
         return run("demo_clot", settings)
-
-
-def attention_on_red_cells(results: Results) -> tuple[float, float]:
-    """In LAA slides: the share of patches that are a quarter red cells or more, and their share of the attention."""
-    folder = RunFolder(results.folder)
-    study, shares = Study(Experiment.load(folder.config)), []
-    for slide in study.slides:
-        if slide.outlines:
-            red, patches = study.data.patch_labels(slide, study.task)[:, 1] == 1, folder.patches(slide.slide_id)
-            shares.append((red.mean(), patches.maps.get("red_cells", patches.scores[:, 0])[red].sum()))
-    return tuple(np.mean(shares, 0))
 
 
 def spread(values: list[float]) -> str:
     return f"{np.mean(values):.3f} ± {np.std(values, ddof=1):.3f}"
 
 
-def main() -> None:
-    print("| Run | Mean per-center AUROC | Pooled AUROC | Center alone | Red-cell patches | Attention on them |")
-    for name, *case in (("guided", "red_cells", True), ("unguided", "red_cells", False), ("no signal", "none", True)):
-        seeds = runs(name, *case)
-        cells = [
-            spread([each.metrics["across_centers"]["auroc"]["mean"] for each in seeds]),
-            spread([each.metrics["slide"]["auroc"] for each in seeds]),
-            f"{seeds[0].metrics['confounding']['center']:.3f}",
-        ]
-        if case[0] != "none":
-            cells += [f"{share:.1%}" for share in np.mean([attention_on_red_cells(each) for each in seeds], 0)]
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+def spots() -> None:
+    print("| Model | Mean AUROC of the folds | Folds that kept the guidance |")
+    for name, settings in (("unguided", UNGUIDED), ("guided", {}), ("misled", MISLED)):
+        seeds = [each.metrics for each in runs(name, "spots", LARGE | settings)]
+        kept = [fold["fitted"].get("guidance", 0) for each in seeds for fold in each["folds"].values()]
+        auroc = spread([each["across_folds"]["auroc"]["mean"] for each in seeds])
+        print(f"| {name} | {auroc} | {sum(kept):.0f} of {len(kept)} |", flush=True)
+
+
+def centers() -> None:
+    print("| Signal | Model | Mean AUROC of the centers | Center alone |")
+    for signal, name, settings in (
+        ("red_cells", "guided", {}),
+        ("red_cells", "unguided", UNGUIDED),
+        ("none", "guided", {}),
+    ):
+        seeds = [each.metrics for each in runs(name, signal, settings)]
+        auroc = spread([each["across_centers"]["auroc"]["mean"] for each in seeds])
+        print(f"| {signal} | {name} | {auroc} | {seeds[0]['confounding']['center']:.3f} |", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=["spots", "centers"])
+    {"spots": spots, "centers": centers}[parser.parse_args().task]()

@@ -110,7 +110,8 @@ def many() -> None:
         print("The report of 10,000 slides", *(f"{name} in {value:.2f} s" for name, value in alternate(work).items()))
     rng = np.random.default_rng(0)
     slides = [
-        LabelledPatches(str(n), [(rng.random(10_000, np.float32), rng.random(90_000, np.float32))]) for n in range(300)
+        LabelledPatches(str(n), {1: (rng.random(10_000, np.float32), rng.random(90_000, np.float32))})
+        for n in range(300)
     ]
     seconds = timed(score_patches, slides, Task("binary", ("a", "b"), "a"), 2000)
     print(f"Patch AUROC and interval of 30 million patches: {seconds:.1f} s")

@@ -1,5 +1,7 @@
 """Attention that is guided by each patch's red-cell and fibrin content."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
@@ -46,8 +48,9 @@ class GuidedAttention(Aggregator):
         if task.kind == "multilabel" or len(weights) != self.classes or floor <= 0:
             raise UserError(
                 "Guided attention needs one etiology per slide, a floor above 0, and an alpha for each of the classes "
-                f"{', '.join(task.classes)} (or none)."
+                f"{', '.join(task.reported)} (or none)."
             )
+        weights = [weights[task.reported.index(name)] for name in task.classes]
         widths = widths or [256]
         self.guides, self.floor, self.gamma = _GUIDES if guided else (), floor, gamma
         branches = range(len(self.guides) or 1)
@@ -55,10 +58,16 @@ class GuidedAttention(Aggregator):
         self.attentions = nn.ModuleList(Attention(widths[-1], attention_width) for _ in branches)
         self.head = nn.Linear(len(branches) * widths[-1], self.classes)
         self.register_buffer("class_weights", torch.tensor(weights), persistent=False)
+        self.without_guides = partial(
+            GuidedAttention, in_features, task, False, widths, attention_width, dropout, floor, gamma, alpha
+        )
 
-    def forward(self, bag: Bag) -> Output:
+    def require_guides(self, bag: Bag) -> None:
         if any(guide not in bag.extras for guide in self.guides):
             raise UserError("Guided attention needs `clot_lightning.Composition` under data.extras.")
+
+    def forward(self, bag: Bag) -> Output:
+        self.require_guides(bag)
         pooled, attentions = [], []
         for branch, (embed, attention) in enumerate(zip(self.embeds, self.attentions, strict=True)):
             patches = embed(bag.features)

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from datamodules import Bag, Task, UserError
-from mil_lightning.aggregator import Aggregator, Output, log_mean_exp
+from mil_lightning.aggregator import Aggregator, Output
+from mil_lightning.layers import log_mean_exp
 
 
 class PatchEnsemble(Aggregator):

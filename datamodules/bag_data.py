@@ -196,10 +196,19 @@ class BagData(LightningDataModule, ABC):
             truth = np.full((len(grid.coords), len(task.classes)), -1, np.int8)
         else:
             truth = slide.outlines.patch_labels(grid, task, slide.labels)
-        for index in task.findings:
-            if task.classes[index] not in slide.labels and not (truth[:, index] == 1).any():
+        for index, name in enumerate(task.classes):
+            if name not in slide.labels and not (truth[:, index] == 1).any():
                 truth[:, index] = 0
         return truth
+
+    def outlined_classes(self, slides: Sequence[Slide], task: Task) -> set[str]:
+        """The classes that are outlined on a slide of their own."""
+        found: set[str] = set()
+        for slide in slides:
+            if slide.outlines and not found.issuperset(name for name in slide.labels if name in task.classes):
+                regions = slide.outlines.regions(task, slide.labels)
+                found |= {task.classes[index] for index, area in regions.items() if not area.is_empty} & {*slide.labels}
+        return found
 
     def train_dataloader(self) -> Steps:
         trainer, bags = self.trainer, self.members(self.fold.train)

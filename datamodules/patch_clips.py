@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice, tee
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from datamodules.streaming import Request, Stream, chunks
 
 # Reading in bands of this many rows makes a chunk compact, so that few stored tiles are decoded for two chunks.
 _BAND_ROWS = 8
+_REFERENCE_SLIDES, _REFERENCE_PATCHES = 4, 4
 _CPU_CACHE_GB, _GPU_CACHE_SHARE = 0.1, 0.1
 Chunks = Iterator[tuple[np.ndarray, Tensor]]
 """Rows of the bag, and their patches on the device."""
@@ -90,10 +91,8 @@ class PixelBag(Bag):
     """A bag whose features are yet to be computed."""
 
     pixels: PatchHandle | None = None
-
-    @classmethod
-    def of(cls, bag: Bag, pixels: PatchHandle) -> Self:
-        return cls(**vars(bag), pixels=pixels)
+    reference: PatchHandle | None = None
+    """In training, a few random patches of other training slides. They are read only if asked for."""
 
 
 class PatchClips(FeatureBags):
@@ -155,17 +154,31 @@ class PatchClips(FeatureBags):
                 deque(share, maxlen=0)  # what a step left unread must not reach the next bag
 
     def pixel_bag(self, draw: Draw) -> PixelBag:
+        bag = self.draw_bag(draw, [self._without_features(slide) for slide in draw.slides])
+        count = sum(map(self.size, draw.slides))
+        rows = self.drawn_rows(draw, count)
+        pixels = self._handle(draw, np.arange(count) if rows is None else rows)
+        return PixelBag(**vars(bag), pixels=pixels, reference=self._reference(draw) if draw.training else None)
+
+    def _reference(self, draw: Draw) -> PatchHandle | None:
+        rng, own = np.random.default_rng([draw.seed, 2]), {slide.slide_id for slide in draw.slides}
+        if not (others := [slide for slide in self.fold.train if slide.slide_id not in own]):
+            return None
+        slides = [others[number] for number in rng.permutation(len(others))[:_REFERENCE_SLIDES]]
+        ends = np.cumsum([0, *map(self.size, slides)])
+        rows = rng.integers(ends[:-1], ends[1:], (_REFERENCE_PATCHES, len(slides)))
+        return self._handle(replace(draw, slides=slides), np.unique(rows))
+
+    def _handle(self, draw: Draw, rows: np.ndarray) -> PatchHandle:
+        """For some of the slides' patches, which are numbered through."""
         grids = [self.grid(slide) for slide in draw.slides]
-        parts = [self._without_features(slide) for slide in draw.slides]
         source = np.repeat(np.arange(len(grids)), [len(grid.coords) for grid in grids])
-        rows = self.drawn_rows(draw, len(source))
-        rows = np.arange(len(source)) if rows is None else rows
         augmentation = self.augmentation if draw.training else None
         size, device = self.tiling.patch_size, self.device
         room = _CPU_CACHE_GB * 2**30
         if device.type == "cuda":
             room = _GPU_CACHE_SHARE * torch.cuda.get_device_properties(device).total_memory
-        handle = PatchHandle(
+        return PatchHandle(
             sources=[
                 Request(slide.path, grid.coords[:0], grid.extent, size, grid.glass, augmentation)
                 for slide, grid in zip(draw.slides, grids, strict=True)
@@ -178,7 +191,6 @@ class PatchClips(FeatureBags):
             room=(room if self.pixel_cache_gb is None else self.pixel_cache_gb * 2**30) / self.sampling.bags_per_step,
             read=lambda requests: self._stream("second pass").read(requests),
         )
-        return PixelBag.of(self.draw_bag(draw, parts), handle)
 
     def _without_features(self, slide: Slide) -> Bag:
         return self.bag_of(slide, torch.empty(self.size(slide), 0))

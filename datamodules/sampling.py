@@ -53,7 +53,7 @@ class Sampling:
         counts = Counter(labels)
         if self.classes == "balanced":
             return rng.choice(len(labels), len(labels), p=[1 / counts[label] / len(counts) for label in labels])
-        members = [rng.permutation(np.flatnonzero(np.array(labels) == label)) for label in sorted(counts)]
+        members = [rng.permutation(np.flatnonzero(np.array(labels) == label)) for label in counts]
         return np.stack([np.resize(rows, len(labels) + self.bags_per_step) for rows in members], 1).ravel()
 
 

@@ -79,8 +79,11 @@ class Split:
             raise UserError(f"split.files are given folds, so split.method cannot be {self.method}.")
         return self.method or ("given" if self.files or any(slide.split == "test" for slide in slides) else "kfold")
 
-    def make(self, slides: Sequence[Slide]) -> list[Fold]:
-        units = _inseparable_units(slides)
+    def make(self, slides: Sequence[Slide], by_class_name: bool = False) -> list[Fold]:
+        """The classes' names play no part, unless `by_class_name` asks for the folds of a run folder of format 1."""
+        units = sorted(_inseparable_units(slides), key=lambda unit: unit[0].slide_id)
+        if by_class_name:
+            units.sort(key=_main_label)
         methods = {"given": self._given, "kfold": self._kfold, "leave-one-center-out": self._by_center}
         folds, tested = [], set[str]()
         for fold in methods[self.method_for(slides)](units):
@@ -120,8 +123,9 @@ class Split:
                 parts[emptiest].append(unit)
                 counts[emptiest] += len(unit)
                 totals[emptiest] += len(unit)
+        part_of = {unit[0].slide_id: number for number, part in enumerate(parts) for unit in part}
         return [
-            self._with_validation(str(k), [unit for rest in parts if rest is not part for unit in rest], _slides(part))
+            self._with_validation(str(k), [unit for unit in units if part_of[unit[0].slide_id] != k], _slides(part))
             for k, part in enumerate(parts)
         ]
 
@@ -150,16 +154,19 @@ class Split:
     def _strata(self, units: list[Unit]) -> list[list[Unit]]:
         """The units of each label, shuffled. The order of the sheet's rows plays no part."""
         by_label = defaultdict(list)
-        for unit in sorted(units, key=lambda unit: unit[0].slide_id):
-            label = Counter(slide.labels for slide in unit).most_common(1)[0][0]
-            by_label[tuple(name.casefold() for name in label)].append(unit)
+        for unit in units:
+            by_label[_main_label(unit)].append(unit)
         rng = np.random.default_rng(self.seed)
-        return [[group[i] for i in rng.permutation(len(group))] for _, group in sorted(by_label.items())]
+        return [[group[i] for i in rng.permutation(len(group))] for group in by_label.values()]
 
 
 def apart_from_tests(slides: Sequence[Slide]) -> list[Slide]:
     """The slides that have no link to one marked for testing."""
     return _slides([unit for unit in _inseparable_units(slides) if all(slide.split != "test" for slide in unit)])
+
+
+def _main_label(unit: Unit) -> tuple[str, ...]:
+    return tuple(name.casefold() for name in Counter(slide.labels for slide in unit).most_common(1)[0][0])
 
 
 def _slides(units: list[Unit]) -> list[Slide]:

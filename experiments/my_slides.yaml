@@ -5,7 +5,8 @@ cohort:
   class_path: datamodules.Table
   init_args:
     root: data/my_slides
-    # positive: tumor                  # the positive class of a binary task
+    # positive: tumor                  # the class of two that is reported as positive
+    # negative: normal                 # the class whose slides hold nothing of the others; else the slides decide
     # columns: {label: diagnosis}      # your sheet's own column names
 split:
   method: null                         # given | kfold | leave-one-center-out; null: given if the sheet marks test slides, else kfold

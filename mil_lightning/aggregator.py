@@ -1,6 +1,5 @@
 """The interface of every method: a bag in, slide logits and patch scores out."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from datamodules import Bag, Task
+from mil_lightning.pilot.survey import Pilot
 
 
 @dataclass
@@ -41,6 +41,16 @@ class Aggregator(nn.Module):
         super().__init__()
         self.task = task
         self.classes = len(task.classes)
+
+    def start_from(self, pilot: Pilot) -> None:
+        """Called once in each fold, before training. Override it to use what the pilot finds."""
+
+    def on_step(self, done: int) -> None:
+        """Called on all ranks before each update of the weights, with the number of those before. For statistics."""
+
+    def fitted_settings(self) -> dict[str, float]:
+        """What it took from the fold's slides, for the run's outputs."""
+        return {}
 
     def forward(self, bag: Bag) -> Output:
         raise NotImplementedError
@@ -88,8 +98,3 @@ class Aggregator(nn.Module):
 
 
 AggregatorFactory = Callable[[int, Task], Aggregator]
-
-
-def log_mean_exp(values: Tensor) -> Tensor:
-    """A soft maximum over the first axis."""
-    return values.logsumexp(0) - math.log(len(values))

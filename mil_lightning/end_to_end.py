@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from torch import Tensor, nn
+from torch import nn
 
 from datamodules import UserError
 
@@ -20,8 +20,8 @@ class EndToEnd:
         encoder_lr: The encoder's learning rate. With frozen batch norm, ten times the default wrecks a ResNet18. `null`
             gives it the aggregator's.
         warmup: The share of the steps over which the learning rates rise from zero.
-        center_gradient: Sends no gradient through a bag's mean feature. Else the encoder learns to move whole slides,
-            and with one slide per step the features swing until the aggregator fails.
+        center_gradient: Measures a bag's features against a few patches of other slides, so that the encoder gains
+            nothing by moving all slides alike. Else, with one slide per step, they swing until the aggregator fails.
         momentum: How fast the standardisation follows the encoder, per step.
         frozen_layers: Names of the encoder's first layers that stay frozen, such as `[conv1, bn1, layer1]`.
     """
@@ -45,7 +45,3 @@ class EndToEnd:
                 known = ", ".join(child for child, _ in backbone.named_children())
                 raise UserError(f"model.end_to_end.frozen_layers names {name!r}, and the encoder has: {known}.")
             layer.requires_grad_(False)
-
-    def shape_gradient(self, features: Tensor) -> None:
-        if self.center_gradient and len(features) > 1:
-            features.register_hook(lambda gradient: gradient - gradient.mean(0))

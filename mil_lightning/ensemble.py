@@ -59,7 +59,8 @@ class Ensemble:
         for name, fold in metrics["folds"].items():
             weights = safetensors.torch.load_file(run.fold(name) / "model.safetensors")
             model: Mil = experiment.make("model")
-            model.build(len(weights["standardize.mean"]), task)
+            result = run.fold_result(name)
+            model.build(len(weights["standardize.mean"]), result.task(task))
             model.load_state_dict(weights)
             own = data
             if files := run.trained_encoders(name):
@@ -67,7 +68,7 @@ class Ensemble:
                 own, self._context = copy(data), nullcontext
                 own.encoders = list(map(load_exported, files))
                 trained += own.encoders
-            seen = run.fold_result(name).seen
+            seen = result.seen
             thresholds = {
                 level: np.array([fold["thresholds"][level].get(each, 0.5) for each in task.classes])
                 for level in ("slide", "patient")
@@ -103,11 +104,12 @@ class Ensemble:
 
 def _pool(votes: list[Prediction], members: list[Member], in_training: bool) -> Verdict:
     probabilities = np.array([vote.probabilities for vote in votes])
+    shared_maps = [name for name in votes[0].maps if all(name in vote.maps for vote in votes)]
     mean = replace(
         votes[0],
         probabilities=probabilities.mean(0),
         scores=np.mean([vote.scores for vote in votes], 0),
-        maps={name: np.mean([vote.maps[name] for vote in votes], 0) for name in votes[0].maps},
+        maps={name: np.mean([vote.maps[name] for vote in votes], 0) for name in shared_maps},
     )
     return Verdict(mean, members, in_training, float(probabilities.std(0, ddof=1).max()) if votes[1:] else None)
 

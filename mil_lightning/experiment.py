@@ -6,6 +6,7 @@ import re
 import site
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +20,7 @@ from mil_lightning.experiment_files import SHIPPED, locate, members
 from mil_lightning.parsing import parse, parser
 from mil_lightning.pretrainer import Pretrainer
 from mil_lightning.tracking import Tracker
+from mil_lightning.upgrades import is_outdated, upgraded_config
 
 Names = str | Path | Sequence[str | Path]
 _PACKAGES = ("datamodules", "mil_lightning", "vino_lightning", "clot_lightning")
@@ -56,7 +58,7 @@ class Experiment:
     @classmethod
     def load(cls, name: str | Path, arguments: Sequence[str] = ()) -> "Experiment":
         path = locate(name).absolute()
-        settings = parse(str(name), str(path), arguments)
+        settings = parse(str(name), _readable(path), arguments)
         title = path.relative_to(SHIPPED).with_suffix("").as_posix() if path.is_relative_to(SHIPPED) else path.stem
         settings.output = settings.output or f"runs/{title}"
         return cls(title, settings)
@@ -131,6 +133,14 @@ class Experiment:
     def differences(self, there: dict[str, Any]) -> list[str]:
         """The settings by which this would learn something else than the experiment with those plain values."""
         return differences(self.plain(), there, set() if self.pretrains else {"batch_size"})
+
+
+def _readable(path: Path) -> str:
+    """What the parser should read: the file's path, or the upgraded text of an earlier release's config.yaml."""
+    with suppress(yaml.YAMLError):  # the parser words it better
+        if is_outdated(config := yaml.safe_load(path.read_bytes())):
+            return yaml.safe_dump(upgraded_config(config), sort_keys=False)
+    return str(path)
 
 
 def differences(here: dict[str, Any], there: dict[str, Any], also_ignored: set[str]) -> list[str]:

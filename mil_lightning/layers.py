@@ -1,5 +1,7 @@
 """Layers that several methods share."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -41,3 +43,13 @@ def dense_layers(in_features: int, widths: list[int], dropout: float, bias: bool
     for inputs, outputs in zip([in_features, *widths], widths, strict=False):
         layers.extend([nn.Linear(inputs, outputs, bias), nn.ReLU(inplace=True), Dropout(dropout)])
     return layers
+
+
+def log_mean_exp(values: Tensor) -> Tensor:
+    """A soft maximum over the first axis."""
+    return values.logsumexp(0) - math.log(len(values))
+
+
+def soft_maximum(scores: Tensor, sharpness: Tensor) -> Tensor:
+    """Over the first axis: the mean for a sharpness near 0, and the maximum for a large one."""
+    return log_mean_exp(scores * sharpness) / sharpness

@@ -20,6 +20,7 @@ from datamodules.sampling import Sampling
 from mil_lightning.aggregator import AggregatorFactory, Output
 from mil_lightning.end_to_end import EndToEnd
 from mil_lightning.layers import Dropout
+from mil_lightning.pilot.survey import Pilot
 from mil_lightning.standardize import Standardize
 from mil_lightning.two_pass import encode
 
@@ -37,6 +38,10 @@ class Stage:
     """None leaves it to `trainer.max_epochs`, and 0 only validates."""
     may_keep_start: bool = False
     """Validation may prefer the model as the stage before left it."""
+    competes: bool = False
+    """It trains another model than the stage before, and validation keeps the better of the two."""
+    required: bool = False
+    """The next stage is built from this one's result, so it runs even with `frozen_epochs: 0`."""
 
 
 @dataclass
@@ -98,23 +103,38 @@ class Mil(LightningModule):
     def stages(self, data: BagData) -> Iterator[Stage]:
         """Readies the model for each fit in turn. After a `yield`, it holds the weights that validation chose."""
         mean, deviation = data.feature_statistics()
-        self.build(len(mean), data.task)
-        data.with_patch_labels, self.asked_precision = self.aggregator.needs_patch_labels, data.precision
+        standardize = Standardize(len(mean))
         if self.standardizes:
-            self.standardize.fit(mean, deviation)
+            standardize.fit(mean, deviation)
+        pilot = Pilot(data, standardize)
+        data.task = self._settled_task(data, pilot).for_training(slide.labels for slide in data.fold.train)
+        self.build(len(mean), data.task)
+        self.standardize = standardize
+        self.aggregator.start_from(pilot)
+        data.with_patch_labels, self.asked_precision = self.aggregator.needs_patch_labels, data.precision
         if not isinstance(data, PatchClips):
             yield from self.frozen_stages(data)
             return
         networks, frozen_epochs = [encoder.network() for encoder in data.trainable], self.end_to_end.frozen_epochs
         for network in networks:
             self.end_to_end.freeze_layers(network.backbone)
-        if frozen_epochs:
-            yield from (
-                replace(stage, epochs=frozen_epochs if stage.epochs is None else stage.epochs)
-                for stage in self.frozen_stages(data)
-            )
+        for stage in self.frozen_stages(data):
+            if frozen_epochs:
+                yield replace(stage, epochs=frozen_epochs if stage.epochs is None else stage.epochs)
+            elif stage.required:
+                yield stage
         self.encoder, data.streaming = Concatenated(networks), True
         yield Stage("end-to-end", may_keep_start=frozen_epochs > 0)
+
+    def _settled_task(self, data: BagData, pilot: Pilot) -> Task:
+        """With the negative class that the training slides show, unless the user has named it."""
+        if not (task := data.task).seeks_negative:
+            return task
+        if self.learns_from_outlines(task):
+            outlined = data.outlined_classes(data.fold.train, task)
+            if len(bare := [name for name in task.classes if name not in outlined]) == 1:
+                return task.with_negative(bare[0])
+        return task.with_negative(pilot.survey().negative)
 
     def frozen_stages(self, data: BagData) -> Iterator[Stage]:
         """The fits on stored features. A method of several overrides this."""
@@ -142,13 +162,17 @@ class Mil(LightningModule):
         settings, dtype = self.end_to_end, encoder_dtype(self.device, self.asked_precision)
         features = encode(self.encoder, bag.pixels, dtype, settings.samples if settings.gradient == "sampled" else None)
         if features.requires_grad:
-            settings.shape_gradient(features)
+            if settings.center_gradient and bag.reference is not None:
+                # The gradient of the mean that standardisation takes off. The features keep their values.
+                mean = encode(self.encoder, bag.reference, dtype).mean(0)
+                features = features - (mean - mean.detach())
             if self.standardizes:
                 self.standardize.observe(features)
         return features
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         self.standardize.follow(self.end_to_end.momentum)
+        self.aggregator.on_step(self.global_step)
 
     def training_step(self, bags: list[Bag], batch_idx: int) -> dict[str, Tensor]:
         seed_step(self.device, bags[0].seed)
@@ -169,14 +193,14 @@ class Mil(LightningModule):
         return self.predict_step(bags, batch_idx)
 
     def predict_step(self, bags: list[Bag], batch_idx: int = 0) -> dict[str, Prediction]:
-        predictions = {}
+        predictions, columns = {}, [self.task.classes.index(name) for name in self.task.reported]
         for bag in bags:
             output = self(bag)
             # In float32, confident slides would tie at 1.
-            probabilities = self.aggregator.probabilities(output.logits.cpu().double()).numpy()
+            probabilities = self.aggregator.probabilities(output.logits.cpu().double()).numpy()[columns]
             if not np.isfinite(probabilities).all():
                 raise UserError(f"The model's output is not finite on {bag.name}. Try --trainer.precision 32.")
-            scores = output.scores.float().expand(-1, len(self.task.classes)).cpu().numpy()
+            scores = output.scores.float().expand(-1, len(columns)).cpu().numpy()[:, columns]
             maps = {name: values.float().cpu().numpy() for name, values in output.maps.items()}
             start = 0
             for slide_id, count in bag.slides.items():

@@ -58,6 +58,8 @@ class Results:
             lines += [f"  {level:8}{with_interval(values)}" for level, values in levels.items() if len(values) > 2]
         if (spread := metrics.get("across_folds", {}).get("auroc")) and spread["sd"] is not None:
             lines.append(f"  mean over {spread['n']} folds, slide: {spread['mean']:.3f} ± {spread['sd']:.3f}")
+        if negative := metrics.get("task", {}).get("negative_description"):
+            lines.append(negative)
         if skipped := metrics["skipped"]:
             lines.append(f"Skipped {len(skipped)} slide(s):\n{describe_skipped(skipped)}")
         if summary := metrics.get("pretraining"):

@@ -3,7 +3,7 @@
 import io
 import shutil
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from itertools import count, takewhile
 from pathlib import Path
@@ -22,8 +22,8 @@ from datamodules.slides.tiling import Grid
 from datamodules.splits import Fold
 from mil_lightning.experiment import Experiment
 from mil_lightning.module import Mil, Prediction
+from mil_lightning.upgrades import FORMAT, task_of_format_1, upgraded_config
 
-FORMAT = 1
 _WRITTEN = ["config.yaml", "metrics.json", "report.html", "predictions.csv", "splits.csv", "encoder*.safetensors"]
 _WRITTEN += ["skipped.csv", "patches", "qupath", "report_slides"]
 _PACKAGES = ("mil-lightning", "torch", "lightning", "timm", "tiffslide", "tifffile", "numpy")
@@ -38,6 +38,16 @@ class FoldResult:
     test: dict[str, list[float]]
     seen: dict[str, list[str]]
     """The slides, fingerprints and patients that shaped the model."""
+    trained_with: dict[str, Any] = field(default_factory=dict)
+    """The network's order of `classes`, and its `negative` class. Format 1 lacks it."""
+    fitted: dict[str, Any] = field(default_factory=dict)
+    """The settings that the aggregator took from the training slides."""
+
+    def task(self, of_run: Task) -> Task:
+        """As this fold's network has it."""
+        if not self.trained_with:
+            return task_of_format_1(of_run)
+        return of_run.with_negative(self.trained_with["negative"]).reordered(self.trained_with["classes"])
 
 
 @dataclass
@@ -80,7 +90,7 @@ class RunFolder:
                     shutil.copyfile(source, partial)
 
     def read_config(self) -> dict[str, Any]:
-        return yaml.safe_load(self.config.read_bytes())
+        return upgraded_config(yaml.safe_load(self.config.read_bytes()))
 
     def remove_partials(self) -> None:
         """Only from the run's own folders: a store or another run may lie below it."""
@@ -96,15 +106,24 @@ class RunFolder:
         require_format(self.record, record["format"], FORMAT)
         return record
 
+    @property
+    def holds_work(self) -> bool:
+        return any(self.path.glob("folds/*/[!.]*"))
+
+    @property
+    def format(self) -> int:
+        """A run that has begun goes on by the rules of its own format."""
+        return self.read_record()["format"] if self.holds_work else FORMAT
+
     def resumes(self, experiment: Experiment, inputs: dict[str, str]) -> bool:
         """Whether the folder holds work of this experiment. Another's is refused. `inputs` digest what it reads."""
-        if not any(self.path.glob("folds/*/[!.]*")):
+        if not self.holds_work:
             return False
         known = self.read_record()["inputs"]
         if changes := experiment.differences(self.read_config()):
             # Parsing is slow, but fills in the keys that the file of an earlier release lacks.
             changes = experiment.differences(Experiment.load(self.config).plain())
-        changes += [f"the {name}" for name in inputs if inputs[name] != known.get(name)]
+        changes += [f"the {name}" for name in inputs | known if inputs.get(name) != known.get(name)]
         if changes:
             raise UserError(
                 f"{self.path} holds a different experiment. What differs: {listing(changes, 5)}. "
@@ -120,7 +139,7 @@ class RunFolder:
             if not self.record.exists():
                 self._require_unused()
             write_json(self.record, {"format": FORMAT, "name": experiment.name, "inputs": inputs})
-            versions = {name: version(name) for name in _PACKAGES}
+            versions = {"format": FORMAT} | {name: version(name) for name in _PACKAGES}
         write_bytes(self.config, yaml.safe_dump(experiment.plain() | {"versions": versions}, sort_keys=False).encode())
         return resumed
 
@@ -177,7 +196,7 @@ class RunFolder:
     def save_patches(self, path: Path, prediction: Prediction, grid: Grid | None, kind: str, task: Task) -> None:
         # Built in memory, because HDF5 does not recover from a full disk.
         with h5py.File(buffer := io.BytesIO(), "w") as file:
-            file.attrs.update(format=FORMAT, kind=kind, classes=list(task.classes))
+            file.attrs.update(format=FORMAT, kind=kind, classes=list(task.reported))
             file["scores"] = prediction.scores
             for name, values in prediction.maps.items():
                 file[f"maps/{name}"] = values

@@ -14,7 +14,8 @@ class Standardize(nn.Module):
         super().__init__()
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("deviation", torch.ones(width))
-        self._observed: list[Tensor] = []
+        self._moments: Tensor | float = 0.0
+        self._observed = 0
 
     def fit(self, mean: Tensor, deviation: Tensor) -> None:
         self.mean.copy_(mean)
@@ -40,13 +41,14 @@ class Standardize(nn.Module):
     def observe(self, features: Tensor) -> None:
         """Notes a training bag's moments around the present mean."""
         offsets = features - self.mean
-        self._observed.append(torch.stack([offsets.mean(0), offsets.square_().mean(0)]))
+        self._moments = torch.stack([offsets.mean(0), offsets.square_().mean(0)]) + self._moments
+        self._observed += 1
 
     def follow(self, momentum: float) -> None:
-        """Moves towards what all ranks have observed since the last call, so as to keep up with a changing encoder."""
+        """Moves towards what all ranks have observed since the last call, so as to keep up with changing weights."""
         if not self._observed:
             return
-        moments, self._observed = torch.stack(self._observed).mean(0), []
+        moments, self._moments, self._observed = torch.as_tensor(self._moments / self._observed), 0.0, 0
         if distributed.is_initialized():
             distributed.all_reduce(moments)
             moments /= distributed.get_world_size()

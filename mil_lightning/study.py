@@ -12,6 +12,8 @@ from datamodules.features.catalog import fingerprint
 from datamodules.files import digest, file_digest
 from datamodules.splits import Fold
 from mil_lightning.experiment import Experiment
+from mil_lightning.run_folder import RunFolder
+from mil_lightning.upgrades import task_of_format_1
 
 NO_TISSUE = "no tissue"
 _MOST_SKIPPED, _FROM_COHORT_SIZE = 0.1, 20
@@ -52,11 +54,16 @@ class Study:
 
     @cached_property
     def task(self) -> Task:
-        return self.cohort.task(self.listed)
+        task = self.cohort.task(self.listed)
+        return task_of_format_1(task) if self._continues_format_1 else task
+
+    @cached_property
+    def _continues_format_1(self) -> bool:
+        return RunFolder(self.experiment.output).format == 1
 
     @cached_property
     def _drawn_folds(self) -> list[Fold]:
-        return self.split.make(self.identified)
+        return self.split.make(self.identified, by_class_name=self._continues_format_1)
 
     def folds(self) -> list[Fold]:
         """The folds without the skipped slides. They are drawn from headers alone, so all encoders share them."""
@@ -83,6 +90,8 @@ class Study:
             "classes": digest(self.cohort.positive and self.cohort.positive.casefold()),
             "encoders": digest(self.features),
         }
+        if self.cohort.negative is not None:
+            inputs["negative class"] = digest(self.cohort.negative.casefold())
         if self.split.files:
             inputs["split files"] = digest(
                 list(map(file_digest, sorted(Path(self.split.files).expanduser().glob("*.csv"))))

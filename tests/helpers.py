@@ -120,6 +120,10 @@ class Spy(Callback):
             (self.folder / "died").touch()
             os.kill(os.getpid(), self.die_of)
 
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        if module.encoder is not None:
+            self.note("encoder_gradients", next(module.encoder.parameters()).grad.norm().item())
+
     def on_train_end(self, trainer, module):
         torch.save(module.state_dict(), self.folder / f"rank_{trainer.global_rank}.pt")
 

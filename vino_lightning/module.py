@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import torch
+
 from mil_lightning.aggregator import AggregatorFactory
-from mil_lightning.module import Mil
+from mil_lightning.module import Mil, OptimizerFactory
 from vino_lightning.network import VinoNetwork
 
 
@@ -12,7 +14,7 @@ class Vino(Mil):
 
     Args:
         aggregator: The network and its options.
-        feature_dropout: Drops this share of the features in training.
+        optimizer: Any torch optimiser.
         self_training: While the encoder trains, a patch's pseudo-label is also multiplied by its clip's probability,
             and the instance head's loss weighs this much more. So all patches teach the encoder, and not only the
             slide's top clip. 0 switches it off.
@@ -21,11 +23,11 @@ class Vino(Mil):
     def __init__(
         self,
         aggregator: AggregatorFactory = lambda width, task: VinoNetwork(width, task),
-        feature_dropout: float = 0.25,
+        optimizer: OptimizerFactory = lambda parameters: torch.optim.Adam(parameters, lr=8e-4, weight_decay=1e-4),
         self_training: float = 10.0,
         **kwargs: Any,
     ) -> None:
-        super().__init__(aggregator, feature_dropout=feature_dropout, **kwargs)
+        super().__init__(aggregator, optimizer, **kwargs)
         self.self_training = self_training
 
     def on_train_start(self) -> None:

@@ -6,14 +6,17 @@ import torch
 from torch import Tensor
 
 from datamodules import Bag, Task, UserError
-from mil_lightning.aggregator import Aggregator, Output, log_mean_exp
-from mil_lightning.layers import dense_layers
+from mil_lightning.aggregator import Aggregator, Output
+from mil_lightning.layers import Dropout, dense_layers, log_mean_exp
+from mil_lightning.pilot.survey import Pilot
 from vino_lightning.branches import BagBranch, InstanceBranch, evidence
 from vino_lightning.clips import Clips
+from vino_lightning.fitted import Evidence, FittedPooling
 from vino_lightning.transformer import ClipTransformer
 
 # In evaluation, so that the work stays in a CPU's cache.
 _CLIPS_AT_ONCE = 64
+_MOMENTUM = 0.01
 
 
 class VinoNetwork(Aggregator):
@@ -24,12 +27,14 @@ class VinoNetwork(Aggregator):
         clip_side: A clip holds up to `clip_side` × `clip_side` patches.
         width: The transformer's width.
         heads: Its attention heads.
-        dropout: On the patch embeddings and the attention's output.
+        dropout: On the patch embeddings and the attention's output. The fitted form drops input features too.
         pooling: `tokens` averages each class's token over the clips and scores the average, as published. `scores`
-            scores each clip and takes a soft maximum, so that a small lesion is not diluted.
+            scores each clip and takes a soft maximum, so that a small lesion is not diluted. `fitted` does that too,
+            and takes from the training slides how sharply to pool, how much neighbours count, and where to start.
         views: Ways of cutting the slide into clips that evaluation averages. With more than one, training cuts it anew
             at every step.
-        blend: The weight of the clip's score in a patch's score. The rest is the instance head's.
+        blend: The weight of the clip's score in a patch's score. The rest is the instance branch's. The fitted form
+            lowers it where neighbours count less.
         instance_weight: The weight of the instance branch's losses.
     """
 
@@ -39,10 +44,10 @@ class VinoNetwork(Aggregator):
         task: Task,
         clips: Literal["spatial", "random"] = "spatial",
         clip_side: int = 4,
-        width: int = 256,
+        width: int = 128,
         heads: int = 4,
         dropout: float = 0.25,
-        pooling: Literal["scores", "tokens"] = "scores",
+        pooling: Literal["fitted", "scores", "tokens"] = "fitted",
         views: int = 4,
         blend: float = 0.5,
         instance_weight: float = 1.0,
@@ -58,21 +63,50 @@ class VinoNetwork(Aggregator):
         self.transformer = ClipTransformer(width, heads, self.classes, dropout)
         self.bag_branch = BagBranch(width, self.classes)
         self.instance_branch = InstanceBranch(width, len(task.findings))
+        self.fitted = FittedPooling(in_features, width, task, blend) if pooling == "fitted" else None
+        self.input_dropout = Dropout(0)
+
+    def start_from(self, pilot: Pilot) -> None:
+        if self.fitted is not None:
+            self.fitted.pilot.fit(found := pilot.survey(with_neighbours=self.grouping == "spatial"))
+            # A single patch is soon memorised, and a neighbourhood less so.
+            self.input_dropout.p = min(0.5, self.transformer.dropout.p * (2 - 1.6 * found.context))
+
+    def on_step(self, done: int) -> None:
+        if self.fitted is not None:
+            self.fitted.follow(max(_MOMENTUM, 4 / (done + 10)))
+
+    def fitted_settings(self) -> dict[str, float]:
+        if self.fitted is None:
+            return {}
+        pilot = self.fitted.pilot
+        found = {
+            "context": pilot.context,
+            "sharpness": pilot.network_sharpness.mean(),
+            "pilot_weight": pilot.trust.mean(),
+        }
+        return {name: round(value.item(), 3) for name, value in found.items()}
 
     def forward(self, bag: Bag) -> Output:
-        patches = self.embed(bag.features)
+        if self.grouping == "spatial" and bag.coords is None:
+            raise UserError(f"{bag.name} has no patch coordinates. Use --model.aggregator.clips random.")
+        features = bag.features
+        if self.fitted is not None:
+            features, opinion = self.fitted.pilot(features, bag.cells if self.grouping == "spatial" else None)
+        patches = self.embed(self.input_dropout(features))
         projected, count = self.transformer.project(patches), 1 if self.training else self.views
         views = [self._view(patches, projected, self._clips(bag, view)) for view in range(count)]
-        slide, clip, instance, affinity = (torch.stack(parts).mean(0) for parts in zip(*views, strict=True))
-        blended = torch.lerp(instance.float(), clip.float(), self.blend)
-        return self.from_findings(slide, blended, {"instance": instance, "affinity": affinity, "clip": clip})
+        slide, *per_patch = (torch.stack(parts).float().mean(0) for parts in zip(*views, strict=True))
+        branches = Evidence(*per_patch)
+        if self.fitted is None:
+            return self.from_findings(slide, torch.lerp(branches.instance, branches.clip, self.blend), vars(branches))
+        slide, scores, internals = self.fitted(patches, branches, opinion)
+        return self.from_findings(slide, scores, vars(branches) | internals)
 
     def _clips(self, bag: Bag, view: int) -> Clips:
         side = self.clip_side
-        if self.grouping == "random":
+        if self.grouping == "random" or (cells := bag.cells) is None:
             return Clips.from_keys(self.shuffled(len(bag.features), bag.features.device, view) // side**2)
-        if (cells := bag.cells) is None:
-            raise UserError(f"{bag.name} has no patch coordinates. Use --model.aggregator.clips random.")
         if self.training and self.views > 1:
             return Clips.spatial(cells, side, torch.randint(side, (2,)))
         return Clips.spatial(cells, side, torch.tensor([view, view + view // side]) % side)
@@ -91,7 +125,7 @@ class VinoNetwork(Aggregator):
         tokens, instance, products = map(torch.cat, zip(*parts, strict=True))
         clip = evidence(self.bag_branch(tokens), self.task).index_select(0, clips.clip)
         # Pooled over patches, so that a sliver of a clip at the tissue's edge counts less than a whole one.
-        slide = log_mean_exp(clip) if self.pooling == "scores" else evidence(self.bag_branch(tokens.mean(0)), self.task)
+        slide = evidence(self.bag_branch(tokens.mean(0)), self.task) if self.pooling == "tokens" else log_mean_exp(clip)
         affinity = evidence(clips.unpack(products) / tokens.shape[-1] ** 0.5, self.task)
         return slide, clip, clips.unpack(instance), affinity
 
@@ -100,4 +134,5 @@ class VinoNetwork(Aggregator):
         teacher = internals["affinity"].sigmoid() * (internals["clip"].sigmoid() if self.self_training else 1)
         instance = self.instance_branch.losses(internals["instance"], teacher, internals["affinity"], present)
         instance["instance"] = instance["instance"] * (self.self_training or 1)
-        return super().losses(output, target) | {name: self.instance_weight * loss for name, loss in instance.items()}
+        losses = super().losses(output, target) | {name: self.instance_weight * loss for name, loss in instance.items()}
+        return losses if self.fitted is None else losses | self.fitted.losses(internals, present)

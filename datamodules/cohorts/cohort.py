@@ -67,6 +67,7 @@ class Cohort(ABC):
     """A source of labelled slides. Subclasses read one layout each."""
 
     positive: str | None = None
+    negative: str | None = None
     multilabel: bool = False
 
     @abstractmethod
@@ -74,7 +75,12 @@ class Cohort(ABC):
         """Lists the slides without opening them."""
 
     def task(self, slides: list[Slide]) -> Task:
-        return Task.from_labels((slide.labels for slide in slides), self.positive, self.multilabel)
+        return Task.from_labels((slide.labels for slide in slides), self.positive, self.multilabel, self.negative)
+
+
+def first_named(*names: str | int | None) -> str | None:
+    """As text, since YAML reads a class called 1 as a number."""
+    return next((str(name) for name in names if name is not None), None)
 
 
 def patients_named(slides: Iterable[Slide]) -> bool:
@@ -107,13 +113,17 @@ class Union(Cohort):
 
     Args:
         cohorts: The parts.
-        positive: The positive class of a binary task. Left out, it is the first that a part names.
+        positive: The class of two that is reported as positive. Left out, it is the first that a part names.
+        negative: The class whose slides hold nothing of the others, or `none`. Left out, it is the first that a part
+            names, or else the training slides decide.
     """
 
-    def __init__(self, cohorts: list[Cohort], positive: str | int | None = None) -> None:
+    def __init__(
+        self, cohorts: list[Cohort], positive: str | int | None = None, negative: str | int | None = None
+    ) -> None:
         self.cohorts = cohorts
-        named = [name for name in (positive, *(cohort.positive for cohort in cohorts)) if name is not None]
-        self.positive = str(named[0]) if named else None
+        self.positive = first_named(positive, *(cohort.positive for cohort in cohorts))
+        self.negative = first_named(negative, *(cohort.negative for cohort in cohorts))
         self.multilabel = any(cohort.multilabel for cohort in cohorts)
 
     def read(self) -> Roster:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from datamodules.cohorts.cohort import Cohort, Roster, Slide, unify
+from datamodules.cohorts.cohort import Cohort, Roster, Slide, first_named, unify
 from datamodules.cohorts.folders import FileIndex, as_folders, strip_suffix
 from datamodules.cohorts.sheet import Row, Sheet, column_key, read_sheet
 from datamodules.cohorts.spelling import likely_typos
@@ -42,7 +42,8 @@ class Table(Cohort):
         outline_groups: The class of each outline group whose name does not say it, or `null` to pass it over.
         tissue: A folder of outlines that replace tissue detection for their slides. Left out: `tissue/` in `root`.
         columns: The sheet's own column names.
-        positive: The positive class of a binary task.
+        positive: The class of two that is reported as positive. It does not change the model.
+        negative: The class whose slides hold nothing of the others, or `none`. Left out, the training slides decide.
         classes: Every class there is. Needed only to confirm names that look like each other's typos.
         mpp: Microns per pixel of the slides for which neither the sheet nor the file has a plausible value.
         center: The center of the slides for which the sheet names none.
@@ -66,6 +67,7 @@ class Table(Cohort):
         mpp: float | None = None,
         center: str | int = "",
         downsample: float = 1.0,
+        negative: str | int | None = None,
     ) -> None:
         self.root = Path(root).expanduser()
         self.labels = labels
@@ -75,7 +77,7 @@ class Table(Cohort):
         self._named_folders = (*(self.outline_folders if annotations else ()), *(self.tissue_folders if tissue else ()))
         self.outline_groups = tuple((group.casefold(), name) for group, name in (outline_groups or {}).items())
         self.columns = columns or Columns()
-        self.positive = None if positive is None else str(positive)
+        self.positive, self.negative = first_named(positive), first_named(negative)
         self.classes = None if classes is None else {str(name).casefold() for name in classes}
         self.mpp = given_mpp(mpp)
         self.center, self.downsample = str(center), float(downsample)

@@ -60,19 +60,20 @@ class Outlines:
         self.regions(task, labels)
 
     def regions(self, task: Task, labels: Sequence[str]) -> dict[int, shapely.Geometry]:
-        """The area of each class that a patch can show."""
+        """The area of each class. Where a slide has one class only, an outline of another is a hole in it."""
         shapes = sorted(self.shapes(), key=lambda shape: -shape[1].area)
         meanings = {group: self._meaning(group, task, labels) for group in {group for group, _ in shapes}}
         regions = {}
-        for index in task.findings:
-            adds = {task.classes[index]: True, _HOLE: False, task.negative or _HOLE: False}
+        erasing = (_HOLE,) if task.kind == "multilabel" else (_HOLE, *task.classes)
+        for index, own in enumerate(task.classes):
+            adds = dict.fromkeys(erasing, False) | {own: True}
             regions[index] = _paint([(adds[name], s) for group, s in shapes if (name := meanings[group]) in adds])
         return regions
 
     def _meaning(self, group: str, task: Task, labels: Sequence[str]) -> str:
         """A class, a hole, or an empty text for a group that says nothing."""
         key = (dict(self.groups).get(group.casefold(), group) or "tissue").casefold()
-        own = [task.classes[index] for index in task.findings if task.kind == "binary" or task.classes[index] in labels]
+        own = [name for name in task.classes if name in labels]
         if named := [name for name in task.classes if name.casefold() == key]:
             return named[0]
         if key in _HOLE_GROUPS or (means_negative(key) and not key.isdigit()):

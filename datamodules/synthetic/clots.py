@@ -12,6 +12,7 @@ from datamodules.synthetic.painting import Painted, blob, filled, mottling, writ
 
 GLASS, RED_CELLS, FIBRIN, PLATELETS = range(4)
 _TINTS = ((245, 245, 245), (196, 209, 197), (233, 214, 252), (225, 232, 245))
+_SPOTS, _SPOTS_ON_RED_CELLS, _SPOT_RADIUS, _SPOT_SHADES = 3, 0.75, 16, (0.65, 0.85)
 
 
 @dataclass
@@ -46,7 +47,8 @@ class SyntheticClots(Painted):
         centers: The number of centers.
         side: A slide's side in pixels.
         signal: With `red_cells`, the red cells of LAA clots are speckled. Specks on the rest of a clot come with either
-            label. With `none`, a slide shows only its center.
+            label. With `spots`, a clot has many small islands of red cells, and an LAA clot a few faint spots, of which
+            most lie on an island. With `none`, a slide shows only its center.
         seed: Seeds the painting.
     """
 
@@ -56,7 +58,7 @@ class SyntheticClots(Painted):
         count: int = 64,
         centers: int = 4,
         side: int = 768,
-        signal: Literal["red_cells", "none"] = "red_cells",
+        signal: Literal["red_cells", "spots", "none"] = "red_cells",
         seed: int = 0,
     ) -> None:
         super().__init__(root, positive="LAA")
@@ -73,14 +75,18 @@ class SyntheticClots(Painted):
             look = Look(16 * place - 8, 0.72 + 0.28 * (center * 0.618 % 1), _TINTS[center % len(_TINTS)])
             share = 0.25 + 0.5 * place
             label = "LAA" if int((turn + 1) * share) > int(turn * share) else "CE"
-            parts, islands = _lay_out(side, rng)
+            signal = self.recipe["signal"]
+            parts, islands = _lay_out(side, rng, many_islands=signal == "spots")
             image = paint_clot(parts, look, rng)
-            shows_label = self.recipe["signal"] == "red_cells" and label == "LAA"
+            shows_label = signal == "red_cells" and label == "LAA"
             speckled = ((parts == RED_CELLS) & shows_label) | ((parts > RED_CELLS) & (mottling(side, 96, rng) > 0.3))
             image[speckled & (mottling(side, 3, rng) > 1.3)] //= 2
+            telling = islands if shows_label else []
+            if signal == "spots" and label == "LAA":
+                telling = _paint_spots(image, islands, rng)
             tifffile.imwrite(self.root / "slides" / f"{name}.tif", image, tile=(256, 256), compression="zlib")
-            if shows_label:
-                write_outlines(self.root / "annotations" / f"{name}.xml", [("LAA", island) for island in islands])
+            if telling:
+                write_outlines(self.root / "annotations" / f"{name}.xml", [("LAA", outline) for outline in telling])
             shares = np.bincount(parts.ravel(), minlength=4) / np.count_nonzero(parts)
             rows.append(
                 {"slide_id": name, "label": label, "patient_id": f"patient_{number:03}", "center": str(center + 1)}
@@ -89,11 +95,26 @@ class SyntheticClots(Painted):
         return rows
 
 
-def _lay_out(side: int, rng: np.random.Generator) -> tuple[np.ndarray, list[np.ndarray]]:
-    """Fibrin and platelets, with two islands of red cells."""
+def _lay_out(side: int, rng: np.random.Generator, many_islands: bool) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Fibrin and platelets, with two large islands of red cells or many small ones."""
     centre = np.full(2, side / 2)
     parts = np.where(mottling(side, 48, rng) > rng.uniform(0, 1), PLATELETS, FIBRIN)
-    islands = [blob(centre + side * rng.uniform(-0.2, 0.2, 2), side * rng.uniform(0.06, 0.1), rng) for _ in range(2)]
+    count, reach, radii = (12, 0.27, (0.015, 0.03)) if many_islands else (2, 0.2, (0.06, 0.1))
+    islands = [
+        blob(centre + side * rng.uniform(-reach, reach, 2), side * rng.uniform(*radii), rng) for _ in range(count)
+    ]
     for island in islands:
         parts[filled(island, side)] = RED_CELLS
     return parts * filled(blob(centre, side * 0.42, rng), side), islands
+
+
+def _paint_spots(image: np.ndarray, islands: list[np.ndarray], rng: np.random.Generator) -> list[np.ndarray]:
+    """Stripes a few places of the clot, and returns their outlines."""
+    side, spots = len(image), []
+    stripes = np.arange(side)[:, None] % 4 < 2
+    for island in islands[:_SPOTS]:
+        place = island.mean(0) if rng.random() < _SPOTS_ON_RED_CELLS else side * rng.uniform(0.25, 0.75, 2)
+        spots.append(blob(place, _SPOT_RADIUS, rng))
+        striped = filled(spots[-1], side) & stripes
+        image[striped] = image[striped] * rng.uniform(*_SPOT_SHADES)
+    return spots

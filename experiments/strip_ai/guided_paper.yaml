@@ -8,6 +8,7 @@ data:
         init_args: {stain: {method: reinhard}, closing: 3}
 model:
   init_args:
+    check_guidance: false
     aggregator: {init_args: {alpha: 0.8, gamma: 2.0, dropout: 0.0}}
     optimizer:
       class_path: torch.optim.Adam

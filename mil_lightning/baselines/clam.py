@@ -20,7 +20,7 @@ class Clam(Aggregator):
         multi_branch: CLAM-MB, with an attention and a head per class. Else CLAM-SB.
         k: The patches at each end.
         subtyping: The other classes' classifiers also learn their top patches as negative. Left out, it applies unless
-            the task is binary.
+            the task is one class against a negative one.
         smooth_svm: Adds a margin of 1 to the patch loss.
         width: The patches' width.
         dropout: On the patches and both gates.
@@ -41,7 +41,7 @@ class Clam(Aggregator):
     ) -> None:
         super().__init__(in_features, task)
         self.multi_branch, self.k, self.margin = multi_branch, k, float(smooth_svm)
-        self.subtyping = task.kind != "binary" if subtyping is None else subtyping
+        self.subtyping = len(task.findings) > 1 if subtyping is None else subtyping
         self.embed = dense_layers(in_features, [width], dropout)
         self.attention = Attention(width, 256, branches=self.classes if multi_branch else 1, dropout=dropout)
         self.head = nn.Linear(width, self.classes)

@@ -79,7 +79,7 @@ class Ibmil(Mil):
     def frozen_stages(self, data: BagData) -> Iterator[Stage]:
         final, self.aggregator = self.aggregator, self.make_base(len(self.standardize.mean), self.task)
         assert isinstance(final, Deconfounded)
-        yield Stage("base")
+        yield Stage("base", required=True)
         self.eval()
         with torch.no_grad():
             bags = (join([data.stored_bag(slide) for slide in slides]) for slides in data.members(data.fold.train))

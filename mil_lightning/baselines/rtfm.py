@@ -32,8 +32,9 @@ class Temporal(nn.Module):
     def forward(self, sequences: Tensor) -> Tensor:
         reduced = self.reduce(sequences).relu()
         theta, phi, g = self.project(reduced).chunk(3, 1)
-        # Multiplied in this order, the T × T matrix never exists.
-        distant = reduced + self.restore(g @ phi.mT @ theta / sequences.shape[-1])
+        # Multiplied in this order, the T × T matrix never exists. Divided first, the sum over T stays within fp16.
+        root = sequences.shape[-1] ** 0.5
+        distant = reduced + self.restore((g / root) @ (phi / root).mT @ theta)
         return sequences + self.fuse(torch.cat([*(branch(sequences) for branch in self.dilated), distant], 1))
 
 

@@ -44,7 +44,10 @@ class Cases:
         return Cases(*(getattr(self, column.name)[rows] for column in fields(self)))
 
     def by_patient(self, task: Task, pooling: str) -> "Cases":
-        """A patient has each finding that any slide has. One with two exclusive findings is left out."""
+        """A patient has each finding that any slide has. One with two exclusive findings is left out.
+
+        Of two classes without a negative one, the finding is the class that is reported as positive.
+        """
         if not len(self):
             return self
         ordered = self[np.argsort(self.patients, kind="stable")]
@@ -58,6 +61,8 @@ class Cases:
             patients.probabilities = np.maximum.reduceat(ordered.probabilities, starts)
         if task.kind == "multilabel":
             return patients
+        if task.kind == "binary" and task.negative is None:
+            task = task.with_negative(task.classes[0])
         if task.negative is not None:
             negative = task.classes.index(task.negative)
             patients.truth[:, negative] = 1 - patients.truth[:, task.findings].max(1)

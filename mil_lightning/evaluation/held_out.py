@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from mil_lightning.evaluation.auroc import auroc, number
 from mil_lightning.evaluation.cases import Cases
 from mil_lightning.evaluation.froc import froc, match, peaks
 from mil_lightning.evaluation.metrics import Evaluation, score
-from mil_lightning.evaluation.patches import LabelledPatches, comparable, score_patches
+from mil_lightning.evaluation.patches import LabelledPatches, comparable, score_patches, scored_classes
 from mil_lightning.run_folder import FoldResult, PatchScores, RunFolder
 
 _AVERAGED = ("auroc", "prauc", "sensitivity", "specificity", "balanced_accuracy")
@@ -30,7 +30,9 @@ def held_out_cases(
     thresholded = [] if task.kind == "multiclass" else task.scored
     for fold in folds:
         slides = Cases.of(fold.val, results[fold.name].val, task, fold.name)
-        for level, validation in (("slide", slides), ("patient", slides.by_patient(task, evaluation.patient_pooling))):
+        # The run's negative class is agreed between the folds, and so rests on this one's test slides too.
+        own = task.with_negative(results[fold.name].task(task).negative)
+        for level, validation in (("slide", slides), ("patient", slides.by_patient(own, evaluation.patient_pooling))):
             parts[level].append(test := Cases.of(fold.test, results[fold.name].test, task, fold.name))
             test.thresholds[:] = best = validation.best_thresholds()
             thresholds[fold.name][level] = {task.classes[index]: float(best[index]) for index in thresholded}
@@ -58,12 +60,12 @@ class HeldOut:
 
     def metrics(self, evaluation: Evaluation) -> dict[str, Any]:
         task, count, cases, patients = self.task, evaluation.resamples, self.cases[self.labelled], self.patients
-        metrics: dict[str, Any] = {"task": asdict(task) | {"positive": task.positive, "description": task.describe()}}
+        metrics: dict[str, Any] = {"task": task.to_dict()}
         if not len(cases):
             return metrics
         slides = [slide for slide in self.slides if slide.labels]
-        outlined = any(slide.outlines for slide in slides)
-        patches = [self._labelled_patches(row) if outlined else None for row in np.flatnonzero(self.labelled).tolist()]
+        outlined = scored_classes(task, self.data.outlined_classes(slides, task))
+        patches = [self._labelled_patches(row, outlined) for row in np.flatnonzero(self.labelled).tolist()]
 
         def levels(slide_rows: np.ndarray, patient_rows: np.ndarray) -> dict[str, Any]:
             chosen = [part for part, wanted in zip(patches, slide_rows, strict=True) if wanted and part]
@@ -87,7 +89,7 @@ class HeldOut:
             metrics
             | overall
             | {
-                "froc": self._froc(evaluation.froc_mpp) if outlined and task.kind == "binary" else None,
+                "froc": self._froc(outlined[0], evaluation) if len(outlined) == 1 and task.kind == "binary" else None,
                 "patients_named": patients_named(slides),
                 "folds": folds,
                 "across_folds": _spread(folds),
@@ -97,23 +99,23 @@ class HeldOut:
             }
         )
 
-    def _froc(self, assumed_mpp: float | None) -> dict[str, Any] | None:
-        """Over the negative slides, and the positive ones whose outlines are complete."""
+    def _froc(self, lesion: int, evaluation: Evaluation) -> dict[str, Any] | None:
+        """Over the slides without the outlined class, and those whose outlines are complete."""
         detections = []
         for row, slide in enumerate(self.slides):
-            known = slide.outlines.complete if slide.outlines else self.task.positive not in slide.labels
-            if slide.labels and known and (grid := self.data.grid(slide)) and (mpp := assumed_mpp or grid.mpp):
-                tumour = slide.outlines.regions(self.task, slide.labels)[1] if slide.outlines else None
+            known = slide.outlines.complete if slide.outlines else self.task.classes[lesion] not in slide.labels
+            if slide.labels and known and (grid := self.data.grid(slide)) and (mpp := evaluation.froc_mpp or grid.mpp):
+                tumour = slide.outlines.regions(self.task, slide.labels)[lesion] if slide.outlines else None
                 patches = self.patches(row)
-                detections.append(match(*peaks(comparable(patches.scores, patches.kind)[:, 1], grid), tumour, mpp))
+                detections.append(match(*peaks(comparable(patches.scores, patches.kind)[:, lesion], grid), tumour, mpp))
         return froc(detections)
 
-    def _labelled_patches(self, row: int) -> LabelledPatches | None:
+    def _labelled_patches(self, row: int, scored: list[int]) -> LabelledPatches | None:
         slide = self.slides[row]
-        if (truth := self.data.patch_labels(slide, self.task)) is None:
+        if not scored or (truth := self.data.patch_labels(slide, self.task)) is None:
             return None
         patches = self.patches(row)
-        return LabelledPatches.of(slide.patient_id, patches.scores, patches.kind, truth, self.task)
+        return LabelledPatches.of(slide.patient_id, patches.scores, patches.kind, truth, scored)
 
 
 def _spread(groups: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Patch AUROC, pooled over slides, for tens of millions of patches."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,17 +17,23 @@ def comparable(scores: np.ndarray, kind: str) -> np.ndarray:
     return scores * np.float32(len(scores)) if kind == "attention" else scores
 
 
+def scored_classes(task: Task, outlined: Collection[str]) -> list[int]:
+    """The outlined findings. If only the negative class is outlined, the model has it wrong, and that must show."""
+    indices = [index for index, name in enumerate(task.classes) if name in outlined]
+    return [index for index in indices if index in task.findings] or indices
+
+
 @dataclass
 class LabelledPatches:
-    """One slide's scores, for each finding as (those of true patches, those of other patches)."""
+    """One slide's scores, for each scored class as (those of true patches, those of other patches)."""
 
     patient: str
-    by_finding: list[tuple[np.ndarray, np.ndarray]]
+    by_class: dict[int, tuple[np.ndarray, np.ndarray]]
 
     @classmethod
-    def of(cls, patient: str, scores: np.ndarray, kind: str, truth: np.ndarray, task: Task) -> "LabelledPatches":
+    def of(cls, patient: str, scores: np.ndarray, kind: str, truth: np.ndarray, scored: list[int]) -> "LabelledPatches":
         scores = comparable(scores, kind)
-        return cls(patient, [(scores[truth[:, c] == 1, c], scores[truth[:, c] == 0, c]) for c in task.findings])
+        return cls(patient, {c: (scores[truth[:, c] == 1, c], scores[truth[:, c] == 0, c]) for c in scored})
 
 
 def score_patches(slides: list[LabelledPatches], task: Task, resample_count: int) -> dict[str, Any]:
@@ -34,8 +41,8 @@ def score_patches(slides: list[LabelledPatches], task: Task, resample_count: int
     if not slides:
         return {"auroc": None, "auroc_ci": None}
     classes, aurocs, resampled = {}, [], []
-    for row, finding in enumerate(task.findings):
-        pairs = [slide.by_finding[row] for slide in slides]
+    for finding in slides[0].by_class:
+        pairs = [slide.by_class[finding] for slide in slides]
         positives, negatives = (np.concatenate(side) for side in zip(*pairs, strict=True))
         value, draws = np.nan, np.full(resample_count, np.nan)
         if len(positives) and len(negatives):

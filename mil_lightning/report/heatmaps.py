@@ -47,7 +47,8 @@ def slide_view(slide: Slide, patches: PatchScores, data: BagData, task: Task) ->
     """None where the patches' places are unknown."""
     if (grid := data.grid(slide)) is None:
         return None
-    layers = {task.classes[index]: patches.scores[:, index] for index in task.findings}
+    shown = sorted(task.findings, key=lambda index: task.classes[index] != task.positive)
+    layers = {task.classes[index]: patches.scores[:, index] for index in shown}
     if patches.kind == "attention" and (patches.scores == patches.scores[:, :1]).all():
         layers = {"mean of the branches" if patches.maps else "attention": patches.scores[:, 0]}
     thumbnail = data.thumbnail(slide)
@@ -86,6 +87,7 @@ def _outline(slide: Slide, task: Task, grid: Grid) -> str:
     """An SVG path."""
     if slide.outlines is None or not slide.labels:
         return ""
-    regions = shapely.simplify(list(slide.outlines.regions(task, slide.labels).values()), grid.extent / 32)
-    rings = shapely.get_rings(shapely.get_parts(regions))
+    regions = slide.outlines.regions(task, slide.labels)
+    drawn = [area for index, area in regions.items() if index in task.findings or task.classes[index] in slide.labels]
+    rings = shapely.get_rings(shapely.get_parts(shapely.simplify(drawn, grid.extent / 32)))
     return "".join("M" + "L".join(f"{x:.0f} {y:.0f}" for x, y in ring.coords) + "Z" for ring in rings)

@@ -1,6 +1,6 @@
 """A methods paragraph, made from a run's own settings."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -17,7 +17,7 @@ _SELECTION = {
 }
 
 
-def methods_paragraph(study: Study, folds: Sequence[Fold]) -> str:
+def methods_paragraph(study: Study, folds: Sequence[Fold], metrics: Mapping[str, Any]) -> str:
     settings, task, data, slides = study.experiment.plain(), study.task, study.data, study.slides
     model, evaluation = study.experiment.make("model"), settings["evaluation"]
     unit = "patient" if (named := patients_named(slides)) else "slide"
@@ -28,11 +28,13 @@ def methods_paragraph(study: Study, folds: Sequence[Fold]) -> str:
     }[study.split.method_for(study.identified)]
     sentences = [
         f"We used {study.count()} and classified {task.describe()}.",
+        metrics["task"]["negative_description"],
         "" if named else "No patient ids were given, so slides of one patient may lie on both sides of a split.",
         f"{len(study.skipped)} further slide(s) could not be used." if study.skipped else "",
         _features(data) if isinstance(data, FeatureBags) else "Patch features were imported from another tool.",
         "Features were standardised on each fold's training slides." if model.standardizes else "",
         _training(study, model, settings),
+        _fitted([fold["fitted"] for fold in metrics["folds"].values()]),
         f"{split}, and no {unit} was in more than one of training, validation and test.",
         _SELECTION[model.select],
         "Thresholds maximise sensitivity plus specificity on validation." if task.kind != "multiclass" else "",
@@ -60,6 +62,12 @@ def _training(study: Study, model: Mil, settings: dict[str, Any]) -> str:
             + (f" at a learning rate of {tuning.encoder_lr}." if tuning.encoder_lr else ".")
         )
     return text
+
+
+def _fitted(folds: Sequence[Mapping[str, float]]) -> str:
+    spans = {name: sorted({f"{pick(fold[name] for fold in folds):.2f}" for pick in (min, max)}) for name in folds[0]}
+    listed = ", ".join(f"{name.replace('_', ' ')} {' to '.join(span)}" for name, span in spans.items())
+    return listed and f"Each fold fitted these settings without its test slides: {listed}."
 
 
 def _features(data: FeatureBags) -> str:

@@ -8,6 +8,7 @@ from datamodules.errors import listing
 from datamodules.files import digest, read_json, write_json
 from datamodules.splits import Fold
 from mil_lightning.evaluation.held_out import HeldOut, held_out_cases
+from mil_lightning.evaluation.negative import agreed_task, describe_negative
 from mil_lightning.report.methods import methods_paragraph
 from mil_lightning.report.qupath import write_qupath
 from mil_lightning.results import Results
@@ -50,9 +51,11 @@ class CrossValidation(Work):
         from mil_lightning.report.page import write_report
 
         study, folder, folds = self.study, self.folder, self.study.folds()
-        evaluation, task = study.experiment.make("evaluation"), study.task
+        evaluation = study.experiment.make("evaluation")
         fitted = {fold.name: folder.fold_result(fold.name) for fold in folds}
         _require_same_slides(folder, folds, fitted)
+        negatives = {name: result.task(study.task).negative for name, result in fitted.items()}
+        task = agreed_task(study.task, list(negatives.values()))
         slides = [slide for fold in folds for slide in fold.test]
         cases, patients, thresholds = held_out_cases(folds, fitted, task, evaluation)
         held_out = HeldOut(task, slides, cases, patients, folder, study.data)
@@ -61,13 +64,15 @@ class CrossValidation(Work):
         )
         metrics = {"format": FORMAT, **held_out.metrics(evaluation), "skipped": study.skipped, "scored": self._scored}
         metrics["native_mpp"] = study.data.native_mpp(study.slides) if isinstance(study.data, FeatureBags) else None
+        metrics["task"]["negative_description"] = describe_negative(study.task, list(negatives.values()))
         for name, result in fitted.items():
             metrics["folds"][name] |= {"epoch": result.epoch, "thresholds": thresholds[name]}
+            metrics["folds"][name] |= {"negative": negatives[name], "fitted": result.fitted}
         write_report(
             held_out,
             metrics,
             title=study.experiment.name,
-            methods=methods_paragraph(study, folds),
+            methods=methods_paragraph(study, folds, metrics),
             notes=study.notes,
             histories={name: result.history for name, result in fitted.items()},
         )

@@ -25,7 +25,7 @@ def train_fold(experiment: Experiment, data: BagData, fold: Fold, task: Task) ->
     seed_everything(experiment.seed, verbose=False)
     model: Mil = experiment.make("model")
     data.use(fold, task, model.sampling, experiment.seed)
-    validation = Validation(data, experiment.tracker(home, f"fold {fold.name}"))
+    validation = Validation(data, task, experiment.tracker(home, f"fold {fold.name}"))
     for stage in model.stages(data):
         finished = home / f"{stage.name}-finished.ckpt"
         if finished.exists():
@@ -43,16 +43,17 @@ def train_fold(experiment: Experiment, data: BagData, fold: Fold, task: Task) ->
             for number, (origin, network) in enumerate(zip(data.trainable, model.encoder.networks, strict=True)):
                 export_encoder(encoder_file(home, number), origin, network, fold.train + fold.val)
         best, seen = validation.best, data.record_of(fold.train + fold.val)
-        folder.save_fold(
-            fold.name, model, FoldResult(best["epoch"], validation.history, best["probabilities"], test, seen)
-        )
+        result = FoldResult(best["epoch"], validation.history, best["probabilities"], test, seen)
+        result.trained_with = {"classes": model.task.classes, "negative": model.task.negative}
+        result.fitted = model.aggregator.fitted_settings()
+        folder.save_fold(fold.name, model, result)
         validation.tracker.finish_fold(Cases.of(fold.test, test, task, fold.name), task)
 
 
 def _fit(experiment: Experiment, model: Mil, data: BagData, stage: Stage, validation: Validation, done: Path) -> None:
     last, fold = done.with_name(f"{stage.name}-last.ckpt"), data.fold
-    validation.stage = stage.name
-    validation.best = validation.best | {"weights": weights_of(model)} if stage.may_keep_start else {}
+    validation.stage, earlier = stage.name, validation.best
+    validation.best = earlier | {"weights": weights_of(model)} if stage.may_keep_start else {}
     options: dict[str, Any] = {"default_root_dir": done.parent} | ({"max_epochs": stage.epochs} if stage.epochs else {})
     if model.encoder is not None and fastest_precision(experiment) == "16-mixed":
         options["precision"] = "16-mixed"  # for its gradient scaler
@@ -63,6 +64,8 @@ def _fit(experiment: Experiment, model: Mil, data: BagData, stage: Stage, valida
         trainer.fit(model.train(), datamodule=data, ckpt_path=last if last.exists() else None, weights_only=True)
     if not validation.best:
         raise UserError("No epoch was validated. Check trainer.max_epochs and the Trainer's validation settings.")
+    if stage.competes:
+        validation.keep_better(earlier)
     if trainer.is_global_zero:
         save_tensors(done, validation.state_dict())
     # Batch-norm statistics differ between ranks, and rank 0's are the ones saved.

@@ -8,11 +8,11 @@ import torch
 from lightning import Callback, Trainer
 from torch import Tensor
 
-from datamodules import BagData
+from datamodules import BagData, Task
 from mil_lightning.evaluation.auroc import number
 from mil_lightning.evaluation.cases import Cases
 from mil_lightning.evaluation.metrics import class_aurocs, log_losses
-from mil_lightning.evaluation.patches import LabelledPatches, score_patches
+from mil_lightning.evaluation.patches import LabelledPatches, score_patches, scored_classes
 from mil_lightning.module import Prediction
 from mil_lightning.tracking import Tracker
 from mil_lightning.training.ranks import gather
@@ -25,16 +25,16 @@ def weights_of(module: torch.nn.Module) -> dict[str, Tensor]:
 class Validation(Callback):
     """Only slide labels pick the epoch. Patch AUROC, where outlines allow it, is logged and no more."""
 
-    def __init__(self, data: BagData, tracker: Tracker) -> None:
-        self.data, self.tracker = data, tracker
+    def __init__(self, data: BagData, task: Task, tracker: Tracker) -> None:
+        self.data, self.task, self.tracker = data, task, tracker
         self.stage = ""
         self.history: list[dict[str, Any]] = []
         self.best: dict[str, Any] = {}
         """The chosen `epoch` with its `weights` and validation `probabilities`, and the `peak` merit so far."""
         self._predictions: dict[str, Prediction] = {}
         self._losses: dict[str, list[Tensor]] = defaultdict(list)
-        outlined = any(slide.outlines for slide in data.fold.val)
-        self._truth = {slide.slide_id: data.patch_labels(slide, data.task) for slide in data.fold.val if outlined}
+        self._outlined = data.outlined_classes(data.fold.val, task)
+        self._truth = {slide.slide_id: data.patch_labels(slide, task) for slide in data.fold.val if self._outlined}
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any) -> None:
         for name, loss in outputs.items():
@@ -48,11 +48,12 @@ class Validation(Callback):
         predictions, self._predictions = gather(self._predictions), {}
         if trainer.sanity_checking:
             return
-        task, slides = self.data.task, [slide for slide in self.data.fold.val if slide.slide_id in predictions]
+        task, slides = self.task, [slide for slide in self.data.fold.val if slide.slide_id in predictions]
         probabilities = {name: prediction.probabilities.tolist() for name, prediction in predictions.items()}
         cases = Cases.of(slides, probabilities, task, "")
+        scored = scored_classes(task.with_negative(module.task.negative), self._outlined)
         patches = [
-            LabelledPatches.of("", predictions[slide.slide_id].scores, module.aggregator.score_kind, truth, task)
+            LabelledPatches.of("", predictions[slide.slide_id].scores, module.aggregator.score_kind, truth, scored)
             for slide in slides
             if (truth := self._truth.get(slide.slide_id)) is not None
         ]
@@ -76,6 +77,13 @@ class Validation(Callback):
         peak = max(merit, self.best.get("peak", merit))
         if merit >= peak - tolerance:
             self.best = {"epoch": epoch, "peak": peak, "probabilities": probabilities, "weights": weights_of(module)}
+            self.best |= {"auroc": float(np.nan_to_num(aurocs).mean()), "loss": loss}
+
+    def keep_better(self, rival: dict[str, Any]) -> None:
+        """By AUROC, or by loss where the two are within a slide's worth of each other."""
+        lead = rival["auroc"] - self.best["auroc"]
+        if (lead > 0) if abs(lead) > 1 / len(rival["probabilities"]) else (rival["loss"] < self.best["loss"]):
+            self.best = rival
 
     def state_dict(self) -> dict[str, Any]:
         return {"history": self.history, "best": self.best}

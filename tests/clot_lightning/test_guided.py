@@ -1,12 +1,18 @@
+from dataclasses import replace
+
+import h5py
 import numpy as np
 import pytest
+import shapely
 import torch
 from sklearn.metrics import average_precision_score, log_loss
 
 from clot_lightning import GuidedAttention, PatchEnsemble
-from datamodules import SyntheticClots, Task
+from datamodules import ImportedBags, SyntheticClots, Task
+from datamodules.slides.outlines import Outlines
 from mil_lightning import Results, check, run
 from mil_lightning.run_folder import RunFolder
+from tests.bags import run_bags, write_bags
 from tests.helpers import BINARY, TINY_ENCODER, random_bag, read_rows, write_rows
 
 
@@ -68,11 +74,45 @@ def test_the_demo_learns_from_red_cells_in_every_center(tmp_path):
     assert metrics["slide"]["prauc"] == pytest.approx(average_precision_score(truth, table.p_LAA))
     weighted = log_loss(truth, table.p_LAA, sample_weight=1 / np.bincount(truth)[truth.astype(int)])
     assert metrics["patient"]["weighted_log_loss"] == pytest.approx(weighted)
-    assert RunFolder(results.folder).patches("clot_000").maps.keys() == {"red_cells", "fibrin"}
+    maps = {"red_cells", "fibrin"} if metrics["folds"]["1"]["fitted"]["guidance"] else set()
+    assert RunFolder(results.folder).patches("clot_000").maps.keys() == maps
     painted = {row["slide_id"]: row for row in read_rows(tmp_path / "clots" / "labels.csv")}
     for row in read_rows(results.folder / "composition.csv"):
         for part in ("red_cells", "fibrin"):
             assert float(row[part]) == pytest.approx(float(painted[row["slide_id"]][f"true_{part}"]), abs=0.05)
+
+
+class PlantedGuides(ImportedBags):
+    """Takes feature 0 for the share of red cells and of fibrin."""
+
+    def read(self, slide):
+        bag = super().read(slide)
+        return replace(
+            bag, features=bag.features[:, 1:], extras=dict.fromkeys(("red_cells", "fibrin"), bag.features[:, 0])
+        )
+
+
+@pytest.mark.parametrize("misleading", [False, True])
+def test_guidance_is_kept_only_where_it_helps(tmp_path, misleading):
+    root = write_bags(tmp_path / "bags", (0, 1), count=160, side=16, strength=6.0 if misleading else 1.0)
+    for file in (root / "features").iterdir():
+        with h5py.File(file, "r+") as bag:
+            outline, marked = root / "annotations" / f"{file.stem}.xml", np.arange(256) < 9
+            if outline.exists():
+                marked = shapely.contains_xy(Outlines(outline).area(), *(bag["coords"][:] + 50).T)
+            bag["features"][:, 0] = marked != misleading
+
+    def results(name, **settings):
+        model = {"class_path": "clot_lightning.GuidedMil", "init_args": {"aggregator": {"init_args": settings}}}
+        chosen = {"data": f"{__name__}.PlantedGuides", "model": model, "model.optimizer.lr": 1e-3}
+        return run_bags(root, ("CE", "LAA"), tmp_path / name, **chosen)
+
+    guided, unguided = results("guided", widths=[32]), results("unguided", widths=[32], guided=False)
+    assert guided.metrics["folds"]["given"]["fitted"] == {"guidance": float(not misleading)}
+    if misleading:
+        np.testing.assert_allclose(guided.predictions.p_LAA, unguided.predictions.p_LAA, atol=1e-6)
+    else:
+        assert guided.metrics["slide"]["auroc"] > unguided.metrics["slide"]["auroc"] + 0.03
 
 
 @pytest.fixture(scope="module")

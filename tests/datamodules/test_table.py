@@ -141,9 +141,9 @@ def test_distinct_classes_are_no_typos():
 @pytest.mark.parametrize(
     ("labels", "positive", "expected"),
     [
-        (["cancer", "normal"], None, Task("binary", ("normal", "cancer"), "normal")),
-        (["CE", "LAA"], "ce", Task("binary", ("LAA", "CE"), "LAA")),
-        (["10", "2", "0"], None, Task("multiclass", ("0", "2", "10"), "0")),
+        (["cancer", "normal"], None, Task("binary", ("normal", "cancer"), seeks_negative=True)),
+        (["CE", "LAA"], "ce", Task("binary", ("LAA", "CE"), seeks_negative=True)),
+        (["10", "2", "0"], None, Task("multiclass", ("0", "2", "10"), seeks_negative=True)),
         (["non-keratinizing|solid", "solid"], None, Task("multilabel", ("non-keratinizing", "solid"))),
         (["G3|G4", "G5", "none"], None, Task("multilabel", ("G3", "G4", "G5"))),
     ],

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -12,7 +13,7 @@ from mil_lightning import baselines, run
 from mil_lightning.baselines.ibmil import Deconfounded
 from mil_lightning.experiment_files import SHIPPED
 from mil_lightning.standardize import Standardize
-from tests.helpers import BINARY, TASKS, experiment_file, random_bag
+from tests.helpers import BINARY, TASKS, experiment_file, random_bag, spy
 from vino_lightning import VinoNetwork
 
 METHODS = {
@@ -82,6 +83,8 @@ def test_every_method_trains_end_to_end_unchanged(painted, tmp_path, name):
     file = experiment_file(tmp_path, painted, "PatchClips")
     settings = {"config": SHIPPED / "_methods" / f"{name}.yaml", "model.select": "last", "trainer.max_epochs": 1}
     settings |= {"model.end_to_end.frozen_epochs": 1, "data.tiling.patch_size": 96}
+    # Weight decay would move the weights without any gradient.
+    settings |= {"model.optimizer.weight_decay": 0.0, "trainer.callbacks": spy(tmp_path / "spy")}
     if name == "transmil":
         settings |= {"model.aggregator.landmarks": 4, "model.aggregator.width": 16}
     results = run(file, settings)
@@ -89,3 +92,4 @@ def test_every_method_trains_end_to_end_unchanged(painted, tmp_path, name):
         safetensors.torch.load_file(results.folder / place / "encoder.safetensors") for place in ("folds/given", ".")
     )
     assert not torch.equal(trained["conv1.0.weight"], start["conv1.0.weight"]) and len(results.predictions) == 7
+    assert np.loadtxt(tmp_path / "spy" / "encoder_gradients.txt").max() > 1e-4

@@ -9,18 +9,20 @@ from mil_lightning import Results, run
 from tests.helpers import canvas, command, experiment_file, read_rows, spy, write_rows
 
 QUICK = {"model.end_to_end.frozen_epochs": 1, "data.tiling.patch_size": 64, "trainer.max_epochs": 1}
+MEAN = {"config": "_methods/mean", "model.optimizer.lr": 0.003}
 
 
 def flags(overrides):
     return [f"--{key}={value}" for key, value in overrides.items()]
 
 
-def test_training_the_encoder_solves_what_a_frozen_one_cannot(tmp_path):
-    """Lesions differ in blue alone, and the starting encoder gives blue no weight."""
+@pytest.mark.parametrize(("side", "method"), [(64, {}), (128, {}), (128, MEAN)], ids=["lesion", "spread", "mean"])
+def test_training_the_encoder_solves_what_a_frozen_one_cannot(tmp_path, side, method):
+    """A corner or the whole slide differs in blue alone, and the starting encoder gives blue no weight."""
     rng = np.random.default_rng(0)
     for number in range(60):
         image = canvas(128, (rng.normal((220, 150, 195), 1), 0, 0, 128, 128))
-        image[:64, :64, 2] -= np.uint8(90 * (number % 2))
+        image[:side, :side, 2] -= np.uint8(90 * (number % 2))
         write_pyramid(tmp_path / "slides" / f"{number}.tif", image, 0.5, compression="zlib")
     rows = [{"slide_id": n, "label": n % 2, "split": "train" if n < 24 else "test"} for n in range(60)]
     write_rows(tmp_path / "labels.csv", rows)
@@ -28,11 +30,18 @@ def test_training_the_encoder_solves_what_a_frozen_one_cannot(tmp_path):
     weights["conv1.0.weight"][:, 2] = 0
     save_file({name: value.contiguous() for name, value in weights.items()}, blind := tmp_path / "blind.safetensors")
     encoder = {"class_path": "datamodules.TimmEncoder", "init_args": {"name": "test_resnet", "weights": str(blind)}}
-    settings = {"data.encoders": [encoder], "trainer.max_epochs": 8, "trainer.precision": 32}
+    settings = method | {"data.encoders": [encoder], "trainer.max_epochs": 8, "trainer.precision": 32}
     frozen = run(experiment_file(tmp_path / "frozen", tmp_path), settings)
     settings |= {"model.end_to_end": {"frozen_epochs": 2, "encoder_lr": 1e-3, "samples": 8}}
     trained = run(experiment_file(tmp_path / "trained", tmp_path, "PatchClips"), settings)
     assert frozen.metrics["slide"]["auroc"] < 0.75 and trained.metrics["slide"]["auroc"] > 0.95
+
+
+def test_ibmil_fits_its_confounders_without_frozen_epochs(painted, tmp_path):
+    settings = {"config": "_methods/ibmil"} | QUICK | {"model.end_to_end.frozen_epochs": 0}
+    home = run(experiment_file(tmp_path, painted, "PatchClips"), settings).folder / "folds" / "given"
+    assert [row["stage"] for row in read_rows(home / "history.csv")] == ["base", "end-to-end"]
+    assert len(load_file(home / "model.safetensors")["aggregator.confounders"].unique(dim=0)) == 8
 
 
 def test_validation_keeps_the_frozen_model_if_training_hurts(painted, tmp_path):

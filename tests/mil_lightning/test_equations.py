@@ -37,11 +37,25 @@ def entropy(logits, label=1):
     return -torch.log(torch.softmax(logits, -1)[..., label])
 
 
-@pytest.mark.parametrize(("statistic", "expected"), [("mean", [2.0, 1.0]), ("max", [3.0, 4.0])])
+@pytest.mark.parametrize(("statistic", "expected"), [("mean", [2.0, 1.0]), ("feature_max", [3.0, 4.0])])
 def test_pooling(statistic, expected):
     model = baselines.Pooling(2, BINARY, statistic)
     model.head.load_state_dict({"weight": torch.eye(2), "bias": torch.zeros(2)})
     assert model(Bag(torch.tensor([[1.0, 4.0], [3.0, -2.0]]))).logits.tolist() == expected
+
+
+def test_max_pooling_scores_a_slide_as_its_highest_patch():
+    model = baselines.Pooling(12, BINARY, "max")
+    output, each = model(BAG), torch.sigmoid(X @ model.head.weight[0] + model.head.bias)
+    assert_close((output.scores[:, 1], output.logits.softmax(0)[1]), (each, each.max()))
+
+
+def test_rtfms_sum_over_a_large_bag_stays_within_float16():
+    temporal, sequence = baselines.Rtfm(16, BINARY).temporal.eval(), 3 + torch.randn(1, 16, 100_000)
+    temporal.restore[1].weight.data.fill_(1)
+    temporal.project.bias.data.fill_(2)
+    expected = temporal(sequence)
+    assert_close(temporal.half()(sequence.half()).float(), expected, rtol=0.02, atol=0.05)
 
 
 @pytest.mark.parametrize("gated", [False, True])

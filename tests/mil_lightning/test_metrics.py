@@ -77,7 +77,7 @@ def test_patch_auroc_equals_scikit_learns_on_known_patches(kind):
     for number, count in enumerate(rng.integers(20, 400, size=30)):
         truth = rng.integers(-1, 2, size=(count, 2))
         scores = (rng.random((count, 2)) + 0.3 * truth).round(2).astype(np.float32)
-        slides.append(LabelledPatches.of(str(number), scores, kind, truth, BINARY))
+        slides.append(LabelledPatches.of(str(number), scores, kind, truth, [1]))
         pooled.append(
             np.c_[truth[:, 1], scores[:, 1] * np.float32(count if kind == "attention" else 1)][truth[:, 1] >= 0]
         )

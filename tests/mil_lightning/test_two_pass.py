@@ -7,6 +7,7 @@ import torch
 from datamodules import PatchClips, Table, Tiling, TimmEncoder
 from datamodules.bag_data import Draw
 from datamodules.sampling import Sampling
+from datamodules.splits import Fold
 from datamodules.streaming import PatchReader
 from mil_lightning.baselines import Abmil
 from mil_lightning.standardize import Standardize
@@ -26,6 +27,7 @@ class Step:
         self.slides, _ = self.data.identify(Table(str(root)).read().slides[1:2])
         self.data.lay_grids(self.slides)
         self.data.task, self.data.sampling, self.device = BINARY, Sampling(), torch.device(device)
+        self.data.fold = Fold("", self.slides, [], [])
         self.encoder = encoder.network().to(device)
         for name, parameter in self.encoder.named_parameters():
             if "bn" in name and "weight" in name:

@@ -48,6 +48,18 @@ def test_the_order_of_patches_means_nothing(task):
     torch.testing.assert_close(shuffled.scores, output.scores[order])
 
 
+def test_the_pilots_slide_logit_sends_a_gradient_to_the_features():
+    model, bag = network(), random_bag(40)
+    pilot = model.fitted.pilot
+    pilot.whitening.fit(bag.features)
+    for buffer in (pilot.directions, pilot.slope, pilot.trust):
+        buffer.fill_(0.5)
+    (gradient,) = torch.autograd.grad(
+        model(replace(bag, features=bag.features.requires_grad_())).logits[1], bag.features
+    )
+    assert gradient.norm(dim=1).min() > 0
+
+
 def test_random_clips_need_no_coordinates_and_repeat_in_evaluation():
     model, bag = network(clips="random"), replace(random_bag(40), coords=None)
     assert torch.equal(model(bag).scores, model(bag).scores)
