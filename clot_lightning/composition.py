@@ -13,6 +13,8 @@ from torch import Tensor
 from clot_lightning.pictures import draw_centers, draw_masks
 from datamodules import PatchFunction
 from datamodules.features.function import Compute, Context, Sample
+from datamodules.files import file_name
+from datamodules.ranges import FewOrZero, Share
 from datamodules.slides.stain import Stain, convert
 
 # A lattice of this many pixels a side gives a patch's fractions to about 0.01.
@@ -33,7 +35,7 @@ class Hues:
 
     red_cells: tuple[float, float] = (20, 70)
     fibrin: tuple[float, float] = (325, 20)
-    min_saturation: float = 0.15
+    min_saturation: Share = 0.15
 
 
 class Composition(PatchFunction):
@@ -54,7 +56,7 @@ class Composition(PatchFunction):
         hues: Hues | None = None,
         center_hues: dict[str | int, Hues] | None = None,
         stain: Stain | None = None,
-        closing: int = 0,
+        closing: FewOrZero = 0,
     ) -> None:
         self.hues, self.stain, self.closing = hues or Hues(), stain or Stain(), closing
         self.center_hues = {str(center).casefold(): hues for center, hues in (center_hues or {}).items()}
@@ -108,7 +110,7 @@ class Composition(PatchFunction):
     def draw(self, samples: Sequence[Sample], folder: Path) -> None:
         for sample in samples:
             masks = self.masks(sample.thumbnail[None], sample.context)[0]
-            draw_masks(sample.thumbnail, masks, folder / f"{sample.slide_id}.jpg")
+            draw_masks(sample.thumbnail, masks, folder / file_name(sample.slide_id, ".jpg"))
         draw_centers(
             [(sample, self.masks(sample.patches, sample.context)) for sample in samples], folder / "centers.png"
         )

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from datamodules import Bag, Task, UserError
+from datamodules.ranges import DropoutRate, NotNegative, Positive, Share, Width
 from mil_lightning.aggregator import Aggregator, Output
 from mil_lightning.layers import Attention, dense_layers
 
@@ -36,18 +37,18 @@ class GuidedAttention(Aggregator):
         in_features: int,
         task: Task,
         guided: bool = True,
-        widths: list[int] | None = None,
-        attention_width: int = 128,
-        dropout: float = 0.25,
-        floor: float = 0.001,
-        gamma: float = 2.0,
-        alpha: float | list[float] | None = None,
+        widths: list[Width] | None = None,
+        attention_width: Width = 128,
+        dropout: DropoutRate = 0.25,
+        floor: Positive = 0.001,
+        gamma: NotNegative = 2.0,
+        alpha: Share | list[NotNegative] | None = None,
     ) -> None:
         super().__init__(in_features, task)
         weights = [1.0] * self.classes if alpha is None else alpha if isinstance(alpha, list) else [1 - alpha, alpha]
-        if task.kind == "multilabel" or len(weights) != self.classes or floor <= 0:
+        if task.kind == "multilabel" or len(weights) != self.classes:
             raise UserError(
-                "Guided attention needs one etiology per slide, a floor above 0, and an alpha for each of the classes "
+                "Guided attention needs one etiology per slide, and an alpha for each of the classes "
                 f"{', '.join(task.reported)} (or none)."
             )
         weights = [weights[task.reported.index(name)] for name in task.classes]

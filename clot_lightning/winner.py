@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from datamodules import Bag, Task, UserError
+from datamodules.errors import WrongWidth
+from datamodules.ranges import Width
 from mil_lightning.aggregator import Aggregator, Output
 from mil_lightning.layers import log_mean_exp
 
@@ -17,11 +19,13 @@ class PatchEnsemble(Aggregator):
         widths: The feature width of each encoder, in order. Left out, all features are one model's.
     """
 
-    def __init__(self, in_features: int, task: Task, widths: list[int] | None = None) -> None:
+    def __init__(self, in_features: int, task: Task, widths: list[Width] | None = None) -> None:
         super().__init__(in_features, task)
         self.widths = widths or [in_features]
-        if sum(self.widths) != in_features or task.kind == "multilabel":
-            raise UserError(f"The ensemble needs one label per slide, and widths that add up to {in_features}.")
+        if task.kind == "multilabel":
+            raise UserError("The ensemble needs one label per slide.")
+        if sum(self.widths) != in_features:
+            raise WrongWidth(f"The ensemble needs widths that add up to {in_features}.")
         self.heads = nn.ModuleList(nn.Linear(width, self.classes) for width in self.widths)
 
     def forward(self, bag: Bag) -> Output:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from datamodules.ranges import Share
+
 
 @dataclass(frozen=True)
 class Augmentation:
@@ -16,8 +18,8 @@ class Augmentation:
     """
 
     flips: bool = True
-    colour: float = 0.1
-    stain: float = 0.1
+    colour: Share = 0.1
+    stain: Share = 0.1
 
     def apply(self, patches: np.ndarray, seeds: np.ndarray) -> None:
         """Changes the patches in place."""

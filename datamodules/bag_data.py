@@ -14,9 +14,11 @@ from torch import Tensor
 
 from datamodules.bag import Bag, join
 from datamodules.cohorts.cohort import Slide
+from datamodules.cohorts.patients import PatientIds
 from datamodules.errors import UserError, listing
-from datamodules.features.exported import record_of
+from datamodules.ranges import NotNegative
 from datamodules.sampling import Sampling, share_out
+from datamodules.seen import Seen
 from datamodules.slides.formats import open_slide
 from datamodules.slides.patches import read_patches
 from datamodules.slides.tiling import Grid
@@ -66,7 +68,7 @@ class BagData(LightningDataModule, ABC):
     seed: int
     with_patch_labels = False
 
-    def __init__(self, bag: Literal["slide", "patient"] = "slide", cache_gb: float = 4.0) -> None:
+    def __init__(self, bag: Literal["slide", "patient"] = "slide", cache_gb: NotNegative = 4.0) -> None:
         super().__init__()
         self.bag = bag
         self.precision: str | int | None = None
@@ -107,11 +109,11 @@ class BagData(LightningDataModule, ABC):
         """Copies of the encoders, by their place in the list."""
         return {}
 
-    def record_of(self, slides: Sequence[Slide]) -> dict[str, list[str]]:
+    def record_of(self, slides: Sequence[Slide]) -> Seen:
         """What a model that learned from these slides has seen."""
-        return record_of(slides, [])
+        return Seen.of(slides)
 
-    def check_untouched(self, slides: Sequence[Slide]) -> None:
+    def check_untouched(self, tested: Sequence[Slide], cohort: Sequence[Slide], patient_ids: PatientIds | None) -> None:
         """Refuses test slides that an encoder has learned from."""
 
     def unprepared(self, slides: Sequence[Slide]) -> list[Slide]:

@@ -11,6 +11,14 @@ class UnusableSlide(UserError):
     """A lasting fault of one slide, which is skipped by name. Passing I/O failures stay `OSError`."""
 
 
+class DamagedFile(UserError):
+    """A file of our own that is missing or cut short. Whoever can rebuild it catches this."""
+
+
+class WrongWidth(UserError):
+    """An aggregator that is set up for features of another width."""
+
+
 def describe_skipped(skipped: Mapping[str, str], most: int = 10) -> str:
     lines = [f"  {name}: {reason}" for name, reason in sorted(skipped.items())[:most]]
     return "\n".join(lines + ([f"  and {len(skipped) - most} more"] if len(skipped) > most else []))

@@ -14,16 +14,19 @@ import torch
 from datamodules.bag import Bag
 from datamodules.bag_data import BagData, Skipped
 from datamodules.cohorts.cohort import Slide
+from datamodules.cohorts.patients import PatientIds
 from datamodules.errors import UserError, listing
 from datamodules.features.catalog import Catalog
 from datamodules.features.encoders import TimmEncoder
 from datamodules.features.exported import record_of, seen_by
-from datamodules.features.extraction import Extraction, default_batch_size, is_stored
+from datamodules.features.extraction import Extraction, default_batch_size
 from datamodules.features.function import Context, PatchFunction, Sample
-from datamodules.features.named import as_encoder
+from datamodules.features.named import DEFAULT_ENCODER, as_encoder
 from datamodules.features.precision import asks_full_precision, encoder_dtype
 from datamodules.features.store import Entry, Store
 from datamodules.files import write_csv
+from datamodules.ranges import FewOrZero, Width
+from datamodules.seen import Seen
 from datamodules.slides.reader import plausible_mpp
 from datamodules.slides.tiling import Grid, Tiling
 from datamodules.threads import granted_cores
@@ -46,42 +49,38 @@ class FeatureBags(BagData):
     def __init__(
         self,
         tiling: Tiling | None = None,
-        encoders: list[PatchFunction | str] | None = None,
+        encoders: list[str | PatchFunction] | None = None,
         extras: list[PatchFunction] | None = None,
         store: str = "store",
-        batch_size: int | None = None,
-        workers: int | None = None,
+        batch_size: Width | None = None,
+        workers: FewOrZero | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.tiling = tiling or Tiling()
-        self.encoders = [as_encoder(encoder) for encoder in encoders or ["resnet18.tv_in1k"]]
+        self.encoders = [as_encoder(encoder) for encoder in encoders or [DEFAULT_ENCODER]]
         self.extras = extras or []
         self._assumed: list[str] = []
         self.store_path, self.batch_size, self.workers = store, batch_size, workers
+        self.spare_store: Path | None = None
+        """Takes what is new, if the store is read-only."""
 
     @cached_property
     def store(self) -> Store:
-        return Store(self.store_path)
+        return Store(self.store_path, self.spare_store)
 
     @property
     def functions(self) -> list[PatchFunction]:
         return [*self.encoders, *self.extras]
 
     def entry(self, slide: Slide) -> Entry:
-        return self.store.entry(slide, self.tiling, asks_full_precision(self.precision))
+        return self.store.entry(slide, self.tiling, asks_full_precision(self.precision), self.functions)
 
     def identify(self, slides: Sequence[Slide]) -> tuple[list[Slide], Skipped]:
-        if any(slide.downsample != 1 and (self.tiling.mpp or slide.downsample <= 0) for slide in slides):
-            raise UserError("A cohort's downsample must be above 0, and needs data.tiling.mpp: null.")
-        headers, skipped = Catalog(self.store.root).headers(slides)
-        known = [
-            slide.with_header(
-                header.stated_mpp, fingerprint=header.fingerprint, scanner=header.scanner, pixels=header.pixels
-            )
-            for slide in slides
-            if (header := headers.get(slide.slide_id))
-        ]
+        if any(slide.downsample != 1 and self.tiling.mpp for slide in slides):
+            raise UserError("A cohort's downsample needs data.tiling.mpp: null.")
+        headers, skipped = Catalog(self.store).headers(slides)
+        known = [header.describe(slide) for slide in slides if (header := headers.get(slide.slide_id))]
         if self.tiling.mpp is not None and (unscaled := [slide.slide_id for slide in known if slide.mpp is None]):
             stated = {name: headers[name].stated_mpp for name in unscaled}
             causes = (f"{name} ({f'states {mpp:.4g}' if mpp else 'states none'})" for name, mpp in stated.items())
@@ -130,23 +129,21 @@ class FeatureBags(BagData):
         listed = enumerate(self.encoders)
         return {number: self.store.encoder_copy(each) for number, each in listed if isinstance(each, TimmEncoder)}
 
-    def record_of(self, slides: Sequence[Slide]) -> dict[str, list[str]]:
+    def record_of(self, slides: Sequence[Slide]) -> Seen:
         return record_of(slides, self.encoders)
 
-    def check_untouched(self, slides: Sequence[Slide]) -> None:
+    def check_untouched(self, tested: Sequence[Slide], cohort: Sequence[Slide], patient_ids: PatientIds | None) -> None:
         for encoder in self.encoders:
-            if seen := seen_by(encoder):
-                files, patients = set(seen["fingerprints"]), set(seen["patients"])
-                if leaked := [
-                    s.slide_id for s in slides if s.fingerprint in files or s.patient_id.casefold() in patients
-                ]:
-                    raise UserError(
-                        f"The encoder {encoder.title} was trained on these test slides or their patients: "
-                        f"{listing(leaked)}. Test on others, or use an encoder that has not seen them."
-                    )
+            record = seen_by(encoder)
+            seen = record.among(cohort, record.settle(cohort, patient_ids, f"The encoder {encoder.title}"))
+            if leaked := [slide.slide_id for slide in tested if slide.slide_id in seen]:
+                raise UserError(
+                    f"The encoder {encoder.title} was trained on these test slides or their patients: "
+                    f"{listing(leaked)}. Test on others, or use an encoder that has not seen them."
+                )
 
     def unprepared(self, slides: Sequence[Slide]) -> list[Slide]:
-        return [slide for slide in slides if not is_stored(self.entry(slide), self.functions)]
+        return [slide for slide in slides if not self.entry(slide).serves(self.functions, slide.path is not None)]
 
     def extraction(self, device: torch.device, ranks: int = 1) -> Extraction:
         dtype = encoder_dtype(device, self.precision)
@@ -174,8 +171,9 @@ class FeatureBags(BagData):
     def count_patches(self, slide: Slide) -> int:
         return self.entry(slide).patch_count
 
-    def thumbnail(self, slide: Slide) -> bytes:
-        return self.entry(slide).thumbnail.read_bytes()
+    def thumbnail(self, slide: Slide) -> bytes | None:
+        entry = self.entry(slide)
+        return entry.thumbnail.read_bytes() if entry.has_thumbnail else None
 
     def files(self, slide: Slide) -> list[Path]:
         entry = self.entry(slide)
@@ -195,7 +193,7 @@ class FeatureBags(BagData):
             patches = self.patches(slide, np.linspace(0, len(grid.coords) - 1, 6, dtype=int)[1:-1])
             assert patches is not None
             context = Context.of(grid, self.tiling.patch_size, slide.center)
-            samples.append(Sample(slide.slide_id, context, imagecodecs.jpeg8_decode(self.thumbnail(slide)), patches))
+            samples.append(Sample(slide.slide_id, context, imagecodecs.imread(self.entry(slide).thumbnail), patches))
         for function in self.extras:
             function.draw(samples, folder / function.name)
         return self.tabulate(slides, folder)

@@ -6,13 +6,16 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from datamodules.errors import UserError
+from safetensors import SafetensorError, safe_open
 
+from datamodules.errors import DamagedFile, UserError
+
+_LONGEST_NAME = 255
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 
@@ -46,8 +49,15 @@ def write_json(path: Path, content: Any, indent: int | None = 2) -> None:
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path} is damaged ({error}). Delete it, and run again.") from error
+    except (ValueError, FileNotFoundError) as error:
+        raise DamagedFile(f"{path} is damaged ({error}). The command that wrote it rebuilds it.") from error
+
+
+def file_name(text: str, suffix: str = "") -> str:
+    """A user's text as a file's name. One that is too long or holds a slash is cut, and ends in a digest."""
+    if len(f"{text}{suffix}".encode()) > _LONGEST_NAME or "/" in text:
+        text = f"{text.replace('/', '_').encode()[:100].decode(errors='ignore')}-{digest(text)}"
+    return text + suffix
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
@@ -72,6 +82,13 @@ def digest(content: Any) -> str:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def holds_tensors(path: Path) -> bool:
+    """Whether a safetensors file is there, and whole."""
+    with suppress(SafetensorError, FileNotFoundError), safe_open(path, "np"):
+        return True
+    return False
 
 
 def require_format(path: Path, found: int, known: int) -> None:

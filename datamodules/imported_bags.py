@@ -14,9 +14,17 @@ from datamodules.bag_data import BagData, Skipped
 from datamodules.cohorts.cohort import Slide
 from datamodules.cohorts.folders import FileIndex, as_folders
 from datamodules.errors import UnusableSlide, UserError, listing
-from datamodules.features.catalog import fingerprint
-from datamodules.features.foreign import FEATURE_SUFFIXES, NO_BAGS, feature_shape, read_features, read_places, spacing
-from datamodules.slides.formats import open_slide
+from datamodules.features.fingerprints import features_fingerprint, fingerprint
+from datamodules.features.foreign import (
+    FEATURE_SUFFIXES,
+    NO_BAGS,
+    feature_shape,
+    read_features,
+    read_places,
+    some_rows,
+    spacing,
+)
+from datamodules.slides.formats import open_slide, require_file
 from datamodules.slides.patches import read_thumbnail
 from datamodules.slides.pictures import jpeg
 from datamodules.slides.tiling import Grid
@@ -42,15 +50,17 @@ class ImportedBags(BagData):
         return f"Imported features from {listing(self.folders)}"
 
     def identify(self, slides: Sequence[Slide]) -> tuple[list[Slide], Skipped]:
+        typed = [slide.listed_as or slide.slide_id for slide in slides]
         # CLAM writes each slide twice, and only the .h5 file has coordinates.
-        indices = [FileIndex(self.folders, [suffix], NO_BAGS, FEATURE_SUFFIXES) for suffix in FEATURE_SUFFIXES]
+        indices = [FileIndex(self.folders, [suffix], NO_BAGS, FEATURE_SUFFIXES, typed) for suffix in FEATURE_SUFFIXES]
         known, skipped = [], {}
-        for slide in slides:
+        for slide, name in zip(slides, typed, strict=True):
             try:
-                if (file := next(filter(None, (index.find(slide.slide_id) for index in indices)), None)) is None:
+                if (file := next(filter(None, (index.find(name) for index in indices)), None)) is None:
                     raise UnusableSlide(f"no feature file of this name under {listing(self.folders)}")
+                require_file(file)
                 self._files[slide.slide_id], self._shapes[slide.slide_id] = file, feature_shape(file)
-                known.append(self._with_header(replace(slide, fingerprint=fingerprint(file))))
+                known.append(self._with_header(_with_fingerprints(slide, file) if self.size(slide) else slide))
                 if self.size(slide):
                     self.grid(known[-1])
             except UnusableSlide as fault:
@@ -60,12 +70,7 @@ class ImportedBags(BagData):
             usual = counts.most_common(1)[0][0]
             odd = listing(f"{self._files[name]} ({width})" for name, width in widths.items() if width != usual)
             raise UserError(f"Most feature files are {usual} wide, but not: {odd}. They are from another encoder.")
-        # An empty file says nothing about its slide, and all of them are alike.
-        return [
-            slide if self.size(slide) else replace(slide, fingerprint="")
-            for slide in known
-            if slide.slide_id not in skipped
-        ], skipped
+        return [slide for slide in known if slide.slide_id not in skipped], skipped
 
     def _with_header(self, slide: Slide) -> Slide:
         if slide.path is None:
@@ -109,3 +114,10 @@ class ImportedBags(BagData):
             return None
         with open_slide(slide.path) as reader:
             return jpeg(read_thumbnail(reader, max(1, max(reader.size) / _THUMBNAIL_SIDE))[0])
+
+
+def _with_fingerprints(slide: Slide, file: Path) -> Slide:
+    """Not for an empty file, which says nothing about its slide."""
+    whole, sampled = fingerprint(file), fingerprint(file, sampled=True)
+    tissue = features_fingerprint(some_rows(file))
+    return replace(slide, fingerprint=whole, sampled_fingerprint=sampled, tissue_fingerprint=tissue)

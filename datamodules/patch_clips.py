@@ -18,6 +18,7 @@ from datamodules.errors import UserError
 from datamodules.feature_bags import FeatureBags
 from datamodules.features.encoders import TimmEncoder
 from datamodules.features.extraction import default_batch_size
+from datamodules.ranges import NotNegative
 from datamodules.streaming import Request, Stream, chunks
 
 # Reading in bands of this many rows makes a chunk compact, so that few stored tiles are decoded for two chunks.
@@ -107,7 +108,7 @@ class PatchClips(FeatureBags):
     """
 
     def __init__(
-        self, augmentation: Augmentation | None = None, pixel_cache_gb: float | None = None, **kwargs: Any
+        self, augmentation: Augmentation | None = None, pixel_cache_gb: NotNegative | None = None, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
         self.trainable = [each for each in self.encoders if isinstance(each, TimmEncoder) and not each.stain]

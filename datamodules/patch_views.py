@@ -15,6 +15,7 @@ from datamodules.errors import UserError
 from datamodules.feature_bags import FeatureBags
 from datamodules.features.encoders import TimmEncoder
 from datamodules.features.function import PatchFunction
+from datamodules.ranges import Count, Width
 from datamodules.streaming import PatchReader, Request, single_threaded
 
 # Opening a slide costs more than reading a patch, so a batch takes this many from each slide that it opens.
@@ -48,7 +49,7 @@ class PatchViews(FeatureBags):
         batch_size: Patches per step and device.
     """
 
-    def __init__(self, budget: int = 100_000, batch_size: int = 256, **kwargs: Any) -> None:
+    def __init__(self, budget: Count = 100_000, batch_size: Width = 256, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         encoder, *others = self.encoders
         if others or not isinstance(encoder, TimmEncoder) or encoder.stain or encoder.pooling != "model":

@@ -7,7 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from datamodules.errors import UserError
+from datamodules.declared import check_fields
+from datamodules.ranges import Count, Few
 
 # Steps whose bags are sorted by size together. More would balance better, and shuffle less.
 _SORTED_STEPS = 16
@@ -25,12 +26,11 @@ class Sampling:
     """
 
     classes: Literal["natural", "balanced", "alternating"] = "natural"
-    bags_per_step: int = 1
-    max_patches: int | None = None
+    bags_per_step: Few = 1
+    max_patches: Count | None = None
 
     def __post_init__(self) -> None:
-        if self.bags_per_step < 1 or (self.max_patches is not None and self.max_patches < 1):
-            raise UserError("model.sampling.bags_per_step and max_patches must be 1 or more.")
+        check_fields("model.sampling", self)
 
     def steps(self, labels: Sequence[str], sizes: Sequence[int], together: int, rng: np.random.Generator) -> np.ndarray:
         """An epoch's bag indices, as steps × `bags_per_step`.

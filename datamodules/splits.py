@@ -4,14 +4,16 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from datamodules.cohorts.clam_splits import clam_roles
 from datamodules.cohorts.cohort import Slide
+from datamodules.declared import check_fields
 from datamodules.errors import UserError, listing
+from datamodules.ranges import Range, Seed
 from datamodules.task import Task, natural_order
 
 ROLES = ("train", "val", "test")
@@ -65,14 +67,13 @@ class Split:
     """
 
     method: Literal["given", "kfold", "leave-one-center-out"] | None = None
-    folds: int = 5
-    val_fraction: float = 0.2
-    seed: int = 0
+    folds: Annotated[int, Range(2, 10_000)] = 5
+    val_fraction: Annotated[float, Range(0, 1, open_low=True, open_high=True)] = 0.2
+    seed: Seed = 0
     files: str | None = None
 
     def __post_init__(self) -> None:
-        if self.folds < 2 or not 0 < self.val_fraction < 1:
-            raise UserError("split.folds must be 2 or more, and split.val_fraction between 0 and 1.")
+        check_fields("split", self)
 
     def method_for(self, slides: Sequence[Slide]) -> str:
         if self.files and self.method not in (None, "given"):
@@ -178,7 +179,8 @@ def _inseparable_units(slides: Sequence[Slide]) -> list[Unit]:
     linked = DisjointSet(range(len(slides)))
     first_with: dict[tuple[str, str], int] = {}
     for index, slide in enumerate(slides):
-        for key in (("patient", slide.patient_id), ("file", slide.fingerprint), ("group", slide.group)):
+        contents = [("content", mark) for mark in (slide.fingerprint, slide.tissue_fingerprint)]
+        for key in (("patient", slide.patient_id), ("group", slide.group), *contents):
             if key[1]:
                 linked.merge(index, first_with.setdefault(key, index))
     return [_slides([[slides[index] for index in subset]]) for subset in linked.subsets()]

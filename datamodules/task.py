@@ -12,6 +12,7 @@ from datamodules.errors import UserError, listing
 _NEGATIVE = re.compile(r"0|no|false|none|neg(ative)?|normal|benign|healthy|control|absent|wt|wild.?type|non?[ _-].+")
 # Only of two classes: among several, `triple negative` or `HER2-` is a class like any other.
 _OPPOSITE = re.compile(r"-1|.*[-−]|not[ _-].+|.+[ _-]neg(ative)?", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+−]?[0-9]+")
 
 
 def means_negative(name: str) -> bool:
@@ -74,7 +75,8 @@ class Task:
             blanks = set(filter(means_negative, names)) - combined if seeks_negative else {negative}
             return cls("multilabel", tuple(name for name in names if name not in blanks))
         if len(names) > 2:
-            return cls("multiclass", tuple(names), negative, seeks_negative)
+            task = cls("multiclass", tuple(names), negative, seeks_negative)
+            return replace(task, classes=tuple(names[index] for index in task.ranks)) if task.ranks else task
         if positive is None:
             names.sort(key=lambda name: (name != negative, not means_negative(name), not _OPPOSITE.fullmatch(name)))
         else:
@@ -132,6 +134,18 @@ class Task:
     def scored(self) -> list[int]:
         """The classes that slide metrics average over."""
         return [index for index, name in enumerate(self.classes) if self.positive in (name, None)]
+
+    @property
+    def thresholded(self) -> list[int]:
+        """The classes that are called by a threshold. Of several exclusive ones, the likeliest is called instead."""
+        return [] if self.kind == "multiclass" else self.scored
+
+    @property
+    def ranks(self) -> list[int] | None:
+        """The indices of the classes from lowest to highest, if there are three or more and all are numbers."""
+        if self.kind != "multiclass" or not all(map(_NUMBER.fullmatch, self.classes)):
+            return None
+        return sorted(range(len(self.classes)), key=lambda index: float(self.classes[index].replace("−", "-")))
 
     def target(self, labels: Sequence[str]) -> np.ndarray:
         """1 for each class that the slide has, else 0."""

@@ -14,7 +14,8 @@ _OVERRIDES = (
     "Any key of the file can follow as --KEY VALUE: --cohort.root DIR, --output DIR, --trainer.devices 2. "
     "--print_config lists all keys with their values."
 )
-_PREDICT_OVERRIDES = "Settings can follow: --cohort.mpp 0.25, --qupath true, --trainer.devices 2."
+_PREDICT_OVERRIDES = "Settings can follow: --cohort.mpp 0.25, --qupath true, --trainer.devices 2. "
+_PREDICT_OVERRIDES += "A run with classes of its author's own needs --trust_code true, since they run as code."
 
 
 def _parser() -> argparse.ArgumentParser:

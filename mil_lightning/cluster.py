@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 
 from datamodules import UserError
+from datamodules.declared import check_fields
+from datamodules.ranges import Count, CountOrZero, FewOrZero, Range
 
 
 @dataclass
@@ -25,17 +27,16 @@ class Cluster:
     """
 
     scheduler: Literal["slurm", "local"] = "slurm"
-    shards: int = 4
-    minutes: int = 720
-    requeues: int = 10
-    cores: int = 8
-    memory_gb: int = 32
-    gpus: int | None = None
+    shards: Count = 4
+    minutes: Annotated[int, Range(2)] = 720
+    requeues: CountOrZero = 10
+    cores: Count = 8
+    memory_gb: Count = 32
+    gpus: FewOrZero | None = None
     slurm: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if min(self.shards, self.cores, self.memory_gb) < 1 or self.minutes < 2:
-            raise UserError("cluster.shards, cores and memory_gb must be 1 or more, and cluster.minutes 2 or more.")
+        check_fields("cluster", self)
 
     def executor(self, logs: Path, trainer: Any) -> Any:
         """`trainer` is the experiment's section."""

@@ -6,6 +6,8 @@ from typing import Literal
 from torch import nn
 
 from datamodules import UserError
+from datamodules.declared import check_fields
+from datamodules.ranges import Count, CountOrZero, NotNegative, Share
 
 
 @dataclass
@@ -26,18 +28,17 @@ class EndToEnd:
         frozen_layers: Names of the encoder's first layers that stay frozen, such as `[conv1, bn1, layer1]`.
     """
 
-    frozen_epochs: int = 10
+    frozen_epochs: CountOrZero = 10
     gradient: Literal["sampled", "exact"] = "sampled"
-    samples: int = 32
-    encoder_lr: float | None = 1e-5
-    warmup: float = 0.1
+    samples: Count = 32
+    encoder_lr: NotNegative | None = 1e-5
+    warmup: Share = 0.1
     center_gradient: bool = True
-    momentum: float = 0.05
+    momentum: Share = 0.05
     frozen_layers: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        if self.samples < 1 or self.frozen_epochs < 0:
-            raise UserError("model.end_to_end needs samples of 1 or more, and frozen_epochs of 0 or more.")
+        check_fields("model.end_to_end", self)
 
     def freeze_layers(self, backbone: nn.Module) -> None:
         for name in self.frozen_layers:

@@ -15,7 +15,7 @@ from typing import Any
 import yaml
 from jsonargparse import Namespace
 
-from datamodules import BagData, UserError
+from datamodules import BagData, FeatureBags, UserError
 from mil_lightning.experiment_files import SHIPPED, locate, members
 from mil_lightning.parsing import parse, parser
 from mil_lightning.pretrainer import Pretrainer
@@ -23,11 +23,13 @@ from mil_lightning.tracking import Tracker
 from mil_lightning.upgrades import is_outdated, upgraded_config
 
 Names = str | Path | Sequence[str | Path]
-_PACKAGES = ("datamodules", "mil_lightning", "vino_lightning", "clot_lightning")
+PACKAGES = ("datamodules", "mil_lightning", "vino_lightning", "clot_lightning")
 # These change where and how fast a run works, not what it learns. The cohort is compared by content instead.
-_INCIDENTAL = {"output", "cohort", "versions", "evaluation", "wandb", "qupath", "store", "workers", "cache_gb"}
-_INCIDENTAL |= {"accelerator", "enable_progress_bar", "logger", "log_every_n_steps", "profiler", "pixel_cache_gb"}
-_INCIDENTAL |= {"cluster"}
+_INCIDENTAL = {"output", "cohort", "versions", "evaluation", "wandb", "qupath", "cluster"}
+_INCIDENTAL |= {f"data.{key}" for key in ("store", "workers", "cache_gb", "pixel_cache_gb")}
+_INCIDENTAL |= {
+    f"trainer.{key}" for key in ("accelerator", "enable_progress_bar", "logger", "log_every_n_steps", "profiler")
+}
 
 
 def as_arguments(overrides: Mapping[str, Any] | None) -> list[str]:
@@ -104,6 +106,8 @@ class Experiment:
             raise UserError(f"{self.name}, {section}: {error}") from error
         if isinstance(made, BagData):
             made.precision = self.settings.trainer.precision
+        if isinstance(made, FeatureBags):
+            made.spare_store = self.output / "store"
         return made
 
     def plain(self) -> dict[str, Any]:
@@ -127,12 +131,12 @@ class Experiment:
         """The files of the user's own classes, which may be edited between two runs."""
         modules = (pydoc.locate(name.rpartition(".")[0]) for name in _class_paths(self.plain()))
         files = {Path(file) for module in modules if (file := getattr(module, "__file__", None))}
-        libraries = [*site.getsitepackages(), site.getusersitepackages(), *(str(SHIPPED.parent / n) for n in _PACKAGES)]
+        libraries = [*site.getsitepackages(), site.getusersitepackages(), *(str(SHIPPED.parent / n) for n in PACKAGES)]
         return {file for file in files if not any(map(file.is_relative_to, libraries))}
 
     def differences(self, there: dict[str, Any]) -> list[str]:
         """The settings by which this would learn something else than the experiment with those plain values."""
-        return differences(self.plain(), there, set() if self.pretrains else {"batch_size"})
+        return differences(self.plain(), there, set() if self.pretrains else {"data.batch_size"})
 
 
 def _readable(path: Path) -> str:
@@ -158,7 +162,7 @@ def _class_paths(settings: dict[str, Any]) -> list[str]:
 
 def _leaves(settings: dict[str, Any], ignored: set[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in settings.items():
-        if key in ignored:
+        if f"{prefix}{key}" in ignored:
             continue
         if isinstance(value, dict):
             yield from _leaves(value, ignored, prefix if key == "init_args" else f"{prefix}{key}.")

@@ -13,11 +13,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from datamodules import Bag, BagData, PatchClips, Task, UserError
+from datamodules.errors import WrongWidth
 from datamodules.features.network import Concatenated
 from datamodules.features.precision import autocast, encoder_dtype
 from datamodules.patch_clips import PixelBag
+from datamodules.ranges import DropoutRate
 from datamodules.sampling import Sampling
-from mil_lightning.aggregator import AggregatorFactory, Output
+from mil_lightning.aggregator import Aggregator, AggregatorFactory, Output
 from mil_lightning.end_to_end import EndToEnd
 from mil_lightning.layers import Dropout
 from mil_lightning.pilot.survey import Pilot
@@ -27,6 +29,7 @@ from mil_lightning.two_pass import encode
 OptimizerFactory = Callable[[Iterable], Optimizer]
 _HALF_FROM_VALUES = 2**20
 _ANY_WIDTH = 64
+END_TO_END = "end-to-end"
 
 
 @dataclass
@@ -75,7 +78,7 @@ class Mil(LightningModule):
         schedule: Literal["cosine", "constant"] = "cosine",
         sampling: Sampling | None = None,
         standardize: bool = True,
-        feature_dropout: float = 0.0,
+        feature_dropout: DropoutRate = 0.0,
         select: Literal["auroc", "loss", "last"] = "auroc",
         end_to_end: EndToEnd | None = None,
     ) -> None:
@@ -95,10 +98,19 @@ class Mil(LightningModule):
         self.aggregator = self.make_aggregator(in_features, task)
 
     def learns_from_outlines(self, task: Task) -> bool:
+        trial = self.try_settings(task)
+        return trial is not None and trial.needs_patch_labels
+
+    def try_settings(self, task: Task) -> Aggregator | None:
+        """Builds the network and its optimiser, so that what they refuse is heard before any slide is encoded."""
         # The true width is not known yet, and an ensemble of given widths refuses any other.
-        with torch.random.fork_rng(devices=[]), suppress(UserError):
-            return self.make_aggregator(_ANY_WIDTH, task).needs_patch_labels
-        return False
+        with torch.random.fork_rng(devices=[]), suppress(WrongWidth):
+            try:
+                self.make_optimizer([torch.nn.Parameter(torch.zeros(1, 1))])
+                return self.make_aggregator(_ANY_WIDTH, task)
+            except (AssertionError, RuntimeError, TypeError, ValueError) as error:
+                raise UserError(f"model: {error}") from error
+        return None
 
     def stages(self, data: BagData) -> Iterator[Stage]:
         """Readies the model for each fit in turn. After a `yield`, it holds the weights that validation chose."""
@@ -124,7 +136,7 @@ class Mil(LightningModule):
             elif stage.required:
                 yield stage
         self.encoder, data.streaming = Concatenated(networks), True
-        yield Stage("end-to-end", may_keep_start=frozen_epochs > 0)
+        yield Stage(END_TO_END, may_keep_start=frozen_epochs > 0)
 
     def _settled_task(self, data: BagData, pilot: Pilot) -> Task:
         """With the negative class that the training slides show, unless the user has named it."""

@@ -11,7 +11,9 @@ from jsonargparse import ArgumentError, ArgumentParser, Namespace, set_parsing_s
 from lightning import Trainer
 
 from datamodules import BagData, Cohort, Split, UserError
+from datamodules.declared import check_value
 from datamodules.errors import listing
+from datamodules.ranges import Count, CountOrZero, Few, NotNegative, Positive, Seed
 from mil_lightning.cluster import Cluster
 from mil_lightning.evaluation.metrics import Evaluation
 from mil_lightning.experiment_files import locate
@@ -33,6 +35,30 @@ _WHOLE_EVALUATION = {
     "limit_predict_batches": "1.0",
     "fast_dev_run": "False",
     "overfit_batches": "0.0",
+}
+_SECTIONS = {
+    "seed_everything": Seed | list[Seed],
+    "cohort": Cohort,
+    "split": Split,
+    "data": BagData,
+    "model": Mil,
+    "evaluation": Evaluation,
+    "qupath": bool,
+    "wandb": Wandb,
+    "cluster": Cluster | None,
+    "trainer": Trainer,
+}
+_LIBRARY_HINTS = {
+    "optimizer.lr": Positive,
+    "optimizer.weight_decay": NotNegative,
+    "optimizer.eps": NotNegative,
+    "trainer.max_epochs": Count,
+    "trainer.num_nodes": Few,
+    "trainer.accumulate_grad_batches": Few,
+    "trainer.check_val_every_n_epoch": Count | None,
+    "trainer.limit_train_batches": Positive | None,
+    "trainer.gradient_clip_val": NotNegative | None,
+    "trainer.log_every_n_steps": CountOrZero | None,
 }
 _WRAPPERS = re.compile(r"Subtype errors|Problem with given class_path|Known subclasses|to a subclass of Pretrainer")
 
@@ -62,8 +88,8 @@ def parser() -> ArgumentParser:
     return parser
 
 
-def parse(name: str, config: str, arguments: Sequence[str]) -> Namespace:
-    """`config` is a file's path, or its text."""
+def parse(name: str, config: str, arguments: Sequence[str], trained: bool = False) -> Namespace:
+    """`config` is a file's path, or its text. A model that is already `trained` may have settings out of range."""
     words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
     words = [_mended(word, before) for before, word in zip(["", *words], words, strict=False)]
     try:
@@ -71,8 +97,10 @@ def parse(name: str, config: str, arguments: Sequence[str]) -> Namespace:
     except ArgumentError as error:
         raise UserError(f"{name}: {_explained(str(error))}") from error
     settings.pop("config")
-    if settings.get("data.init_args.store", "") is None:
-        raise UserError(f"{name}: data.store is empty, and must name a folder.")
+    try:
+        _check_ranges(settings, trained)
+    except UserError as error:
+        raise UserError(f"{name}: {error}") from None
     if partial := [
         key for key, whole in _WHOLE_EVALUATION.items() if repr(settings.trainer[key]) not in ("None", whole)
     ]:
@@ -81,6 +109,16 @@ def parse(name: str, config: str, arguments: Sequence[str]) -> Namespace:
             "--trainer.max_epochs 1 --trainer.limit_train_batches 5."
         )
     return settings
+
+
+def _check_ranges(settings: Namespace, trained: bool) -> None:
+    sections = settings.as_dict()
+    if sections["seed_everything"] == []:
+        raise UserError("seed_everything lists no seed.")
+    sections["trainer"] = {"class_path": "lightning.Trainer", "init_args": sections["trainer"]}
+    for key, hint in _SECTIONS.items():
+        if not (trained and key == "model"):
+            check_value(key, sections[key], hint, _LIBRARY_HINTS)
 
 
 def _mended(word: str, before: str) -> str:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from datamodules import UserError
 from datamodules.features.network import PatchNetwork
 from datamodules.patch_views import Transform
+from datamodules.ranges import Pixels, Share
 from mil_lightning.module import OptimizerFactory, scheduled, seed_step
 
 # Tissue has no up or down.
@@ -33,8 +34,8 @@ class Pretrainer(LightningModule):
     def __init__(
         self,
         optimizer: OptimizerFactory,
-        view_size: int = 224,
-        warmup: float = 0.0,
+        view_size: Pixels = 224,
+        warmup: Share = 0.0,
         views: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()

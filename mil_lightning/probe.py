@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from datamodules import BagData, Slide, UserError
+from datamodules.ranges import Count
 from mil_lightning.baselines.supervised import PatchClassifier
 from mil_lightning.evaluation.auroc import auroc
 from mil_lightning.module import Mil, Stage
@@ -24,7 +25,7 @@ class Probe(Mil):
         max_patches: The most patches of each class to fit on, drawn evenly from the slides.
     """
 
-    def __init__(self, classifier: Literal["linear", "svm"] = "linear", max_patches: int = 50_000) -> None:
+    def __init__(self, classifier: Literal["linear", "svm"] = "linear", max_patches: Count = 50_000) -> None:
         super().__init__(PatchClassifier, select="last")
         self.classifier, self.max_patches = classifier, max_patches
 

@@ -4,10 +4,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from datamodules import UserError
-from datamodules.errors import describe_skipped
-from datamodules.files import read_json, require_format, unescape_cell
+from datamodules import Task
+from datamodules.errors import DamagedFile, describe_skipped
+from datamodules.files import read_json, require_format
+from mil_lightning.prediction_table import as_cases, read_predictions
 from mil_lightning.run_folder import FORMAT, RunFolder
+from mil_lightning.upgrades import upgraded_metrics
 
 if TYPE_CHECKING:
     import pandas
@@ -27,20 +29,21 @@ class Results:
         self.folder = Path(folder).expanduser()
         files = RunFolder(self.folder)
         if not files.metrics.exists():
-            raise UserError(f"{self.folder} holds no finished run: it has no metrics.json.")
+            raise DamagedFile(
+                f"{self.folder} holds no finished run: it has no metrics.json. Running it again finishes it."
+            )
         self.report = files.report
         self.metrics: dict[str, Any] = read_json(files.metrics)
         require_format(files.metrics, self.metrics["format"], FORMAT)
+        if self.metrics["format"] == 1 and "slide" in self.metrics:
+            pooling = files.read_config()["evaluation"]["patient_pooling"] if files.config.exists() else "mean"
+            cases = as_cases(self.scored_predictions, Task.from_dict(self.metrics["task"]))
+            self.metrics = upgraded_metrics(self.metrics, cases, pooling)
 
     @cached_property
     def predictions(self) -> "pandas.DataFrame":
         """predictions.csv, with ids as text."""
-        import pandas
-
-        table = pandas.read_csv(self.folder / "predictions.csv", dtype=str, keep_default_na=False).map(unescape_cell)
-        numeric = [name for name in table if name.startswith("p_") or name == "disagreement"]
-        table[numeric] = table[numeric].replace("", "nan").astype(float)
-        return table.assign(in_training=table.in_training == "True") if "in_training" in table else table
+        return read_predictions(self.folder, self.metrics.get("slide", {}).get("n", 0))
 
     @property
     def scored_predictions(self) -> "pandas.DataFrame":
@@ -58,6 +61,7 @@ class Results:
             lines += [f"  {level:8}{with_interval(values)}" for level, values in levels.items() if len(values) > 2]
         if (spread := metrics.get("across_folds", {}).get("auroc")) and spread["sd"] is not None:
             lines.append(f"  mean over {spread['n']} folds, slide: {spread['mean']:.3f} ± {spread['sd']:.3f}")
+        lines += metrics.get("notes", [])
         if negative := metrics.get("task", {}).get("negative_description"):
             lines.append(negative)
         if skipped := metrics["skipped"]:

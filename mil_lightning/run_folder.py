@@ -1,8 +1,10 @@
 """The files of a run."""
 
 import io
+import json
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from itertools import count, takewhile
@@ -15,13 +17,24 @@ import numpy as np
 import safetensors.torch
 import yaml
 
-from datamodules import Slide, Task, UserError
-from datamodules.errors import listing
-from datamodules.files import atomic, read_json, remove_partials, require_format, write_bytes, write_csv, write_json
+from datamodules import Task, UserError
+from datamodules.errors import DamagedFile, listing
+from datamodules.files import (
+    atomic,
+    file_name,
+    holds_tensors,
+    read_json,
+    remove_partials,
+    require_format,
+    write_bytes,
+    write_csv,
+    write_json,
+)
 from datamodules.slides.tiling import Grid
 from datamodules.splits import Fold
 from mil_lightning.experiment import Experiment
-from mil_lightning.module import Mil, Prediction
+from mil_lightning.module import END_TO_END, Mil, Prediction
+from mil_lightning.parsing import parse
 from mil_lightning.upgrades import FORMAT, task_of_format_1, upgraded_config
 
 _WRITTEN = ["config.yaml", "metrics.json", "report.html", "predictions.csv", "splits.csv", "encoder*.safetensors"]
@@ -61,16 +74,25 @@ def encoder_file(folder: Path, number: int) -> Path:
     return folder / f"encoder{f'_{number + 1}' if number else ''}.safetensors"
 
 
+def _is_whole(path: Path) -> bool:
+    """HDF5 refuses a file that is shorter than it says."""
+    with suppress(OSError), h5py.File(path, locking=False):
+        return True
+    return False
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config, self.record = path / "config.yaml", path / "run.json"
         self.metrics, self.report = path / "metrics.json", path / "report.html"
         self.jobs = path / "cluster"
+        # A second copy of run.json and config.yaml, which nothing else could rebuild.
+        self._spare = path / ".spare.json"
 
     def fold(self, name: str) -> Path:
         # A fold may be named after a center, which is the user's text.
-        return self.path / "folds" / quote(name, safe=" ").replace(".", "%2E")
+        return self.path / "folds" / file_name(quote(name, safe=" ").replace(".", "%2E"))
 
     def frozen_encoder(self, number: int) -> Path:
         return encoder_file(self.path, number)
@@ -90,7 +112,22 @@ class RunFolder:
                     shutil.copyfile(source, partial)
 
     def read_config(self) -> dict[str, Any]:
-        return upgraded_config(yaml.safe_load(self.config.read_bytes()))
+        with suppress(FileNotFoundError, yaml.YAMLError):
+            text = self.config.read_bytes()
+            # The versions come last. A file that was cut short may still parse, without some settings.
+            config = yaml.safe_load(text) if text.endswith(b"\n") else None
+            if isinstance(config, dict) and _PACKAGES[-1] in (config.get("versions") or ()):
+                return upgraded_config(config)
+        return self._from_spare(self.config, "config")
+
+    def _from_spare(self, damaged: Path, key: str) -> dict[str, Any]:
+        try:
+            return read_json(self._spare)[key]
+        except DamagedFile:
+            raise DamagedFile(
+                f"{damaged} is missing or damaged, and cannot be rebuilt. Copy it again, or train anew with another "
+                "--output."
+            ) from None
 
     def remove_partials(self) -> None:
         """Only from the run's own folders: a store or another run may lie below it."""
@@ -99,10 +136,13 @@ class RunFolder:
             remove_partials(folder)
 
     def read_record(self) -> dict[str, Any]:
-        if not self.record.exists():
+        if not (self.record.exists() or self.holds_work):
             inside = listing(sorted(file.parent for file in self.path.glob("*/run.json")))
             raise UserError(f"{self.path} is not a run folder." + (f" These are: {inside}." if inside else ""))
-        record = read_json(self.record)
+        try:
+            record = read_json(self.record)
+        except DamagedFile:
+            record = self._from_spare(self.record, "record")
         require_format(self.record, record["format"], FORMAT)
         return record
 
@@ -120,9 +160,14 @@ class RunFolder:
         if not self.holds_work:
             return False
         known = self.read_record()["inputs"]
-        if changes := experiment.differences(self.read_config()):
+        try:  # config.yaml may have been edited, to be run
+            trained = self._from_spare(self.config, "config")
+        except DamagedFile:
+            trained = self.read_config()
+        if changes := experiment.differences(trained):
             # Parsing is slow, but fills in the keys that the file of an earlier release lacks.
-            changes = experiment.differences(Experiment.load(self.config).plain())
+            again = Experiment(experiment.name, parse(str(self.config), json.dumps(trained), (), trained=True))
+            changes = experiment.differences(again.plain())
         changes += [f"the {name}" for name in inputs | known if inputs.get(name) != known.get(name)]
         if changes:
             raise UserError(
@@ -134,23 +179,32 @@ class RunFolder:
     def claim(self, experiment: Experiment, inputs: dict[str, str]) -> bool:
         """Records the experiment, and says whether it resumes. Then only what is incidental can change."""
         if resumed := self.resumes(experiment, inputs):
-            versions = self.read_config()["versions"]
+            record, versions = self.read_record(), self.read_config()["versions"]
         else:
-            if not self.record.exists():
+            if not (self.record.exists() or self._spare.exists()):
                 self._require_unused()
-            write_json(self.record, {"format": FORMAT, "name": experiment.name, "inputs": inputs})
+            record = {"format": FORMAT, "name": experiment.name, "inputs": inputs}
             versions = {"format": FORMAT} | {name: version(name) for name in _PACKAGES}
-        write_bytes(self.config, yaml.safe_dump(experiment.plain() | {"versions": versions}, sort_keys=False).encode())
+        config = experiment.plain() | {"versions": {"format": FORMAT} | versions}
+        write_json(self.record, record)
+        write_json(self._spare, {"record": record, "config": config})
+        write_bytes(self.config, yaml.safe_dump(config, sort_keys=False).encode())
         return resumed
 
     def claim_for_predictions(self, sources: list[Path]) -> None:
         """Only predictions of the same run, on the same files or folders, are replaced."""
-        marker, claim = self.path / "prediction.json", {"format": FORMAT, "of": [str(p.resolve()) for p in sources]}
-        if self.record.exists():
+        claimed = [str(path.resolve()) for path in sources]
+        if self.record.exists() or self.holds_work:
             raise UserError(f"{self.path} holds a training run. Name another --output.")
-        if not marker.exists() or read_json(marker)["of"] != claim["of"]:
+        if self.predicted_sources() != claimed:
             self._require_unused()
-            write_json(marker, claim)
+            write_json(self.path / "prediction.json", {"format": FORMAT, "of": claimed})
+
+    def predicted_sources(self) -> list[str]:
+        """For a folder of predictions: the run, and then the slides that it was applied to."""
+        with suppress(DamagedFile):
+            return read_json(self.path / "prediction.json")["of"]
+        return []
 
     def _require_unused(self) -> None:
         if foreign := [path for name in _WRITTEN for path in self.path.glob(name)]:
@@ -168,16 +222,50 @@ class RunFolder:
     def save_skipped(self, skipped: dict[str, str]) -> None:
         write_csv(self.path / "skipped.csv", ("slide_id", "reason"), sorted(skipped.items()))
 
-    def is_finished(self, fold: str) -> bool:
-        return (self.fold(fold) / "result.json").exists()
+    def has_model(self, fold: str) -> bool:
+        """Whether all that predicts is there, and whole."""
+        home = self.fold(fold)
+        try:
+            result = self.fold_result(fold)
+        except DamagedFile:
+            return False
+        files = [home / "model.safetensors"]
+        if any(epoch["stage"] == END_TO_END for epoch in result.history):
+            listed = self.read_config()["data"]["init_args"].get("encoders") or [None]
+            files += [encoder_file(home, number) for number in range(len(listed))]
+        return all(map(holds_tensors, files))
+
+    def is_finished(self, fold: Fold) -> bool:
+        return self.has_model(fold.name) and all(
+            _is_whole(self.patch_file(name, fold.name if name in fold.retested else None))
+            for name in self.fold_result(fold.name).test
+        )
+
+    def sizes(self) -> dict[str, int]:
+        """Of the files that a finished run can write again without training."""
+        patterns = (
+            "*.csv",
+            "report.html",
+            "encoder*.safetensors",
+            "report_slides/*",
+            "qupath/*",
+            "folds/*/history.csv",
+        )
+        files = (file for pattern in patterns for file in sorted(self.path.glob(pattern)))
+        return {file.relative_to(self.path).as_posix(): file.stat().st_size for file in files}
+
+    def save_history(self, fold: str, history: list[dict[str, Any]]) -> None:
+        columns = list(dict.fromkeys(name for epoch in history for name in epoch))
+        write_csv(
+            self.fold(fold) / "history.csv", columns, ([epoch.get(name) for name in columns] for epoch in history)
+        )
 
     def save_fold(self, fold: str, model: Mil, result: FoldResult) -> None:
         home = self.fold(fold)
         # A trained encoder has a file of its own.
         weights = {k: value.contiguous() for k, value in model.state_dict().items() if not k.startswith("encoder.")}
         write_bytes(home / "model.safetensors", safetensors.torch.save(weights, {"format": str(FORMAT)}))
-        columns = list(dict.fromkeys(name for epoch in result.history for name in epoch))
-        write_csv(home / "history.csv", columns, ([epoch.get(name) for name in columns] for epoch in result.history))
+        self.save_history(fold, result.history)
         write_json(home / "result.json", asdict(result), indent=None)
         for checkpoint in [*home.glob("*-last.ckpt"), *home.glob("*-finished.ckpt")]:
             checkpoint.unlink()
@@ -185,13 +273,8 @@ class RunFolder:
     def fold_result(self, fold: str) -> FoldResult:
         return FoldResult(**read_json(self.fold(fold) / "result.json"))
 
-    def save_predictions(self, rows: Sequence[tuple[Slide, str, Sequence[float]]], task: Task) -> None:
-        header = ("slide_id", "patient_id", "center", "fold", "label", *(f"p_{name}" for name in task.classes))
-        cells = [(s.slide_id, s.patient_id, s.center, fold, s.label, *values) for s, fold, values in rows]
-        write_csv(self.path / "predictions.csv", header, cells)
-
     def patch_file(self, slide_id: str, retested_in: str | None = None) -> Path:
-        return (self.path if retested_in is None else self.fold(retested_in)) / "patches" / f"{slide_id}.h5"
+        return (self.path if retested_in is None else self.fold(retested_in)) / "patches" / file_name(slide_id, ".h5")
 
     def save_patches(self, path: Path, prediction: Prediction, grid: Grid | None, kind: str, task: Task) -> None:
         # Built in memory, because HDF5 does not recover from a full disk.

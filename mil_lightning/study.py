@@ -3,16 +3,19 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 
 from datamodules import BagData, Cohort, FeatureBags, PatchViews, Slide, Split, Task, UserError
 from datamodules.cohorts.cohort import patients_named
 from datamodules.errors import describe_skipped, listing
-from datamodules.features.catalog import fingerprint
+from datamodules.features.fingerprints import fingerprint
+from datamodules.features.precision import encoder_dtype
 from datamodules.files import digest, file_digest
 from datamodules.splits import Fold
 from mil_lightning.experiment import Experiment
 from mil_lightning.run_folder import RunFolder
+from mil_lightning.training.trainer import make_trainer
 from mil_lightning.upgrades import task_of_format_1
 
 NO_TISSUE = "no tissue"
@@ -32,7 +35,7 @@ class Study:
         self.notes = roster.notes
         self.listed = [slide for slide in roster.slides if slide.labels or not labelled_only]
         if blank := [slide.slide_id for slide in roster.slides if labelled_only and not slide.labels]:
-            self.notes.append(f"{len(blank)} slide(s) with a blank label are left out: {listing(blank)}.")
+            self.notes.append(f"{len(blank)} slide(s) without a label are left out: {listing(blank)}.")
         self._spare_slide_folders(roster.slides)
         self.identified, self.skipped = self.data.identify(self.listed)
         self.notes += self.data.remarks(self.identified) + _twins(self.identified)
@@ -71,9 +74,16 @@ class Study:
         folds = [fold.without(self.skipped) for fold in self._drawn_folds]
         for fold in folds:
             self.notes += [note for note in fold.check(self.task) if note not in self.notes]
-            self.data.check_untouched(fold.test)
+        self.data.check_untouched([s for fold in folds for s in fold.test], self.slides, self.cohort.patient_ids)
         self.data.members(self.slides)
         return folds
+
+    def check_settings(self) -> None:
+        """What only the model and the Trainer themselves can refuse. A cluster's devices are not at hand here."""
+        if not self.experiment.pretrains:
+            self.experiment.make("model").try_settings(self.task)
+        if self.experiment.settings.cluster is None:
+            encoder_dtype(make_trainer(self.experiment).strategy.root_device, self.data.precision)
 
     def check_outlines(self) -> None:
         for slide in self.slides:
@@ -84,8 +94,9 @@ class Study:
     def inputs(self) -> dict[str, str]:
         """Digests of what the run learns from."""
         slides = sorted(self.identified, key=lambda slide: slide.slide_id)
+        known_by = attrgetter("sampled_fingerprint" if self._continues_format_1 else "fingerprint")
         inputs = {
-            "slide files": digest([(s.slide_id, s.fingerprint, s.geometry) for s in slides]),
+            "slide files": digest([(s.slide_id, known_by(s), s.geometry) for s in slides]),
             "label sheet": digest([(s.slide_id, s.labels, s.patient_id, s.center, s.split, s.group) for s in slides]),
             "classes": digest(self.cohort.positive and self.cohort.positive.casefold()),
             "encoders": digest(self.features),
@@ -103,7 +114,9 @@ class Study:
     @cached_property
     def outlines_digest(self) -> str:
         drawn = {slide.slide_id: slide.outlines for slide in self.identified if slide.outlines}
-        files = {path: fingerprint(path) for path in {outlines.path for outlines in drawn.values()}}
+        files = {
+            path: fingerprint(path, self._continues_format_1) for path in {outlines.path for outlines in drawn.values()}
+        }
         return digest({name: [files[each.path], getattr(each, "groups", ())] for name, each in drawn.items()})
 
     def count(self) -> str:
@@ -146,6 +159,6 @@ class Study:
 def _twins(slides: Sequence[Slide]) -> list[str]:
     names = defaultdict(list)
     for slide in slides:
-        names[slide.fingerprint].append(slide.slide_id)
+        names[slide.tissue_fingerprint or slide.fingerprint].append(slide.slide_id)
     twins = [" = ".join(group) for content, group in names.items() if content and len(group) > 1]
-    return [f"These are the same file, and stay on one side of every split: {listing(twins)}."] * bool(twins)
+    return [f"These are the same slide, and stay on one side of every split: {listing(twins)}."] * bool(twins)

@@ -11,6 +11,7 @@ from uuid import uuid4
 from datamodules import Task
 from datamodules.files import write_bytes
 from mil_lightning.evaluation.cases import Cases
+from mil_lightning.evaluation.curves import named_curves, precision_recall, roc
 
 _LEVELS = ("slide", "patient", "patch")
 _COLUMNS = ("n", "auroc", "prauc", "sensitivity", "specificity")
@@ -89,6 +90,7 @@ class Tracker:
 
         metrics = results.metrics
         logged = {f"test/{level}_auroc": metrics[level]["auroc"] for level in _LEVELS} | _curves(cases, task)
+        logged["test/slide_pooled_auroc"] = metrics["slide"]["pooled_auroc"]
         for kind in ("folds", "centers"):
             rows = [
                 [name, *(group["slide"].get(column) for column in _COLUMNS), group["patch"]["auroc"]]
@@ -106,17 +108,13 @@ class Tracker:
 
 def _curves(cases: Cases, task: Task) -> dict[str, Any]:
     import wandb
-    from sklearn.metrics import precision_recall_curve, roc_curve
 
-    shown = [c for c in task.scored if 0 < cases.truth[:, c].sum() < len(cases)]
-    pairs = [(cases.truth[:, c], cases.probabilities[:, c]) for c in shown]
-    curves = {
-        ("test/roc", "ROC", "1 - specificity"): [roc_curve(*pair)[:2] for pair in pairs],
-        ("test/pr", "Precision", "recall"): [precision_recall_curve(*p, drop_intermediate=True)[1::-1] for p in pairs],
-    }
-    names = [task.classes[c] for c in shown]
-    return {
-        key: wandb.plot.line_series([x.tolist() for x, _ in lines], [y.tolist() for _, y in lines], names, title, axis)
-        for (key, title, axis), lines in curves.items()
-        if lines
-    }
+    logged = {}
+    for key, title, axis, curve in (
+        ("test/roc", "ROC", "1 - specificity", roc),
+        ("test/pr", "Precision", "recall", precision_recall),
+    ):
+        if lines := named_curves(curve, cases, task):
+            across, up = ([line[part].tolist() for line in lines.values()] for part in (0, 1))
+            logged[key] = wandb.plot.line_series(across, up, list(lines), title, axis)
+    return logged

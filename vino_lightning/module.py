@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from datamodules.ranges import NotNegative
 from mil_lightning.aggregator import AggregatorFactory
 from mil_lightning.module import Mil, OptimizerFactory
 from vino_lightning.network import VinoNetwork
@@ -24,7 +25,7 @@ class Vino(Mil):
         self,
         aggregator: AggregatorFactory = lambda width, task: VinoNetwork(width, task),
         optimizer: OptimizerFactory = lambda parameters: torch.optim.Adam(parameters, lr=8e-4, weight_decay=1e-4),
-        self_training: float = 10.0,
+        self_training: NotNegative = 10.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(aggregator, optimizer, **kwargs)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from datamodules import Bag, Task, UserError
+from datamodules.ranges import DropoutRate, Few, NotNegative, Share, Width
 from mil_lightning.aggregator import Aggregator, Output
 from mil_lightning.layers import Dropout, dense_layers, log_mean_exp
 from mil_lightning.pilot.survey import Pilot
@@ -43,18 +44,18 @@ class VinoNetwork(Aggregator):
         in_features: int,
         task: Task,
         clips: Literal["spatial", "random"] = "spatial",
-        clip_side: int = 4,
-        width: int = 128,
-        heads: int = 4,
-        dropout: float = 0.25,
+        clip_side: Few = 4,
+        width: Width = 128,
+        heads: Few = 4,
+        dropout: DropoutRate = 0.25,
         pooling: Literal["fitted", "scores", "tokens"] = "fitted",
-        views: int = 4,
-        blend: float = 0.5,
-        instance_weight: float = 1.0,
+        views: Few = 4,
+        blend: Share = 0.5,
+        instance_weight: NotNegative = 1.0,
     ) -> None:
         super().__init__(in_features, task)
-        if min(clip_side, views, heads) < 1 or width % heads:
-            raise UserError("VINO needs clip_side, views and heads of 1 or more, and a width that its heads divide.")
+        if width % heads or width < 2:
+            raise UserError(f"VINO's width is {width}, and must be 2 or more and a multiple of its {heads} heads.")
         self.grouping, self.clip_side, self.pooling, self.views = clips, clip_side, pooling, views
         self.blend, self.instance_weight = blend, instance_weight
         self.self_training = 0.0

@@ -2,19 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
+from datamodules.cohorts.patients import PatientIds, barcode_patient
 from datamodules.cohorts.spelling import one_spelling
 from datamodules.errors import UserError, listing
 from datamodules.files import file_digest
 from datamodules.slides.label_mask import LabelMask
 from datamodules.slides.outlines import Outlines
 from datamodules.slides.reader import plausible_mpp
-from datamodules.task import Task
+from datamodules.task import Task, natural_order
+
+_MOST_REFERRED = 0.1
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,16 @@ class Slide:
     outlines: Outlines | LabelMask | None = None
     tissue: Path | None = None
     """Outlines that replace tissue detection."""
+    listed_as: str = field(default="", compare=False)
+    """The sheet's own text for it, with any folders."""
     fingerprint: str = ""
+    """Of the file's content."""
+    sampled_fingerprint: str = ""
+    """What format 1 of a run folder knew the file by."""
+    tissue_fingerprint: str = ""
+    """Of its pixels or features alone. Empty where those would not tell it from other slides."""
+    stamp: tuple[int, ...] = field(default=(), compare=False)
+    """The file's sizes and times when its fingerprint was taken."""
     scanner: str = ""
     pixels: int = 0
 
@@ -46,6 +59,16 @@ class Slide:
     def geometry(self) -> list[Any]:
         """What decides where patches lie, beside the file and the tiling."""
         return [self.mpp, self.downsample, self.tissue and file_digest(self.tissue)]
+
+    @property
+    def marks(self) -> set[str]:
+        """Two slides that share one of these are the same."""
+        return {self.fingerprint, self.sampled_fingerprint, self.tissue_fingerprint} - {""}
+
+    @property
+    def has_patient(self) -> bool:
+        """Where no patient is named, the slide's id stands in."""
+        return self.patient_id != self.slide_id or barcode_patient(self.patient_id) is not None
 
     def with_header(self, stated_mpp: float | None, **facts: Any) -> "Slide":
         return replace(self, mpp=self.mpp or plausible_mpp(stated_mpp) or self.fallback_mpp, **facts)
@@ -69,6 +92,7 @@ class Cohort(ABC):
     positive: str | None = None
     negative: str | None = None
     multilabel: bool = False
+    patient_ids: PatientIds | None = None
 
     @abstractmethod
     def read(self) -> Roster:
@@ -84,8 +108,34 @@ def first_named(*names: str | int | None) -> str | None:
 
 
 def patients_named(slides: Iterable[Slide]) -> bool:
-    """Where no patient is named, each slide's id stands in."""
-    return any(slide.patient_id != slide.slide_id for slide in slides)
+    return any(slide.has_patient for slide in slides)
+
+
+def settle_patients(slides: list[Slide], sources: Sequence[str], patient_ids: PatientIds | None) -> list[Slide]:
+    """Decides whether one patient id at two `sources` (centers, for each slide) is one person.
+
+    A few referred patients are, as far as a split cares. Many equal ids are rather hospitals that each count from 1.
+    """
+    local = [
+        bool(source and s.has_patient and not barcode_patient(s.patient_id))
+        for s, source in zip(slides, sources, strict=True)
+    ]
+    if patient_ids == "per-center":
+        return [
+            replace(slide, patient_id=f"{source}/{slide.patient_id}") if is_local else slide
+            for slide, source, is_local in zip(slides, sources, local, strict=True)
+        ]
+    visits = {(slide.patient_id, source) for slide, source in compress(zip(slides, sources, strict=True), local)}
+    places, sizes = Counter(patient for patient, _ in visits), Counter(source for _, source in visits)
+    shared = Counter(source for patient, source in visits if places[patient] > 1)
+    if patient_ids is None and any(count > max(1, _MOST_REFERRED * sizes[source]) for source, count in shared.items()):
+        repeated = sorted((patient for patient, count in places.items() if count > 1), key=natural_order)
+        raise UserError(
+            f"{len(repeated)} patient ids occur at several of {listing(sorted(shared))}: {listing(repeated)}. If each "
+            "numbers its own patients, add --cohort.patient_ids per-center. If they are the same people, add "
+            "--cohort.patient_ids shared."
+        )
+    return slides
 
 
 def count_note(dataset: str, found: int, published: int) -> list[str]:
@@ -109,19 +159,27 @@ def unify(slides: list[Slide]) -> list[Slide]:
 
 
 class Union(Cohort):
-    """Several cohorts as one. The same patient id in two of them counts as one patient.
+    """Several cohorts as one.
 
     Args:
         cohorts: The parts.
         positive: The class of two that is reported as positive. Left out, it is the first that a part names.
         negative: The class whose slides hold nothing of the others, or `none`. Left out, it is the first that a part
             names, or else the training slides decide.
+        patient_ids: Whether one id at two centers or in two parts is one person (`shared`) or two (`per-center`).
     """
 
     def __init__(
-        self, cohorts: list[Cohort], positive: str | int | None = None, negative: str | int | None = None
+        self,
+        cohorts: list[Cohort],
+        positive: str | int | None = None,
+        negative: str | int | None = None,
+        patient_ids: PatientIds | None = None,
     ) -> None:
-        self.cohorts = cohorts
+        self.cohorts, self.patient_ids = cohorts, patient_ids
+        for cohort in cohorts:
+            # Left to the union, which sees all centers at once.
+            cohort.patient_ids = cohort.patient_ids or "shared"
         self.positive = first_named(positive, *(cohort.positive for cohort in cohorts))
         self.negative = first_named(negative, *(cohort.negative for cohort in cohorts))
         self.multilabel = any(cohort.multilabel for cohort in cohorts)
@@ -131,4 +189,9 @@ class Union(Cohort):
         slides = [slide for roster in rosters for slide in roster.slides]
         if repeated := [name for name, count in Counter(s.slide_id.casefold() for s in slides).items() if count > 1]:
             raise UserError(f"These slide ids are in more than one cohort of the union: {listing(repeated)}.")
-        return Roster(unify(slides), [note for roster in rosters for note in roster.notes])
+        parts = [f"part {number}" for number, roster in enumerate(rosters, 1) for _ in roster.slides]
+        slides = unify(slides)
+        sources = [slide.center or part for slide, part in zip(slides, parts, strict=True)]
+        return Roster(
+            settle_patients(slides, sources, self.patient_ids), [note for roster in rosters for note in roster.notes]
+        )

@@ -1,15 +1,15 @@
-"""Finds files by slide id."""
+"""Finds a slide's file, its features and its outlines by one rule, however the id is typed."""
 
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
-from unicodedata import normalize
 
+from datamodules.cohorts.sheet import clean_text
 from datamodules.errors import UserError, listing
-from datamodules.slides.reader import DICOM_SUFFIX
+from datamodules.slides.reader import DICOM_SUFFIX, SLIDE_SUFFIXES
 
 _MARKERS = {"store.json", "run.json", "prediction.json"}
 # Sheets name a TCGA slide with or without the uuid that its file has.
@@ -21,13 +21,24 @@ def strip_suffix(name: str, suffixes: Sequence[str]) -> str:
     return next((name[: -len(suffix)] for suffix in suffixes if name.lower().endswith(suffix)), name)
 
 
+def id_key(slide_id: str) -> str:
+    """The same for all ways of typing an id."""
+    return _GDC_UUID.sub(r"\1", clean_text(slide_id).casefold())
+
+
+def split_typed(typed: str) -> tuple[list[str], str]:
+    """The folders and the file's name in a sheet's cell, with either kind of slash."""
+    *folders, name = re.split(r"[/\\]", typed)
+    return [folder for folder in folders if folder not in ("", ".", "..")], name
+
+
 def as_folders(given: str | Sequence[str] | None, default: Path) -> tuple[Path, ...]:
     names = [default] if given is None else [given] if isinstance(given, str) else given
     return tuple(Path(name).expanduser().absolute() for name in names)
 
 
 class FileIndex:
-    """The files with one of the suffixes, among some paths or at any depth under them. Letter case is ignored."""
+    """The files with one of the suffixes, among some paths or at any depth under them."""
 
     def __init__(
         self,
@@ -35,11 +46,19 @@ class FileIndex:
         suffixes: Sequence[str],
         ignored: Sequence[str] = (),
         also_typed: Sequence[str] = (),
+        listed: Iterable[str] = (),
     ) -> None:
-        """`ignored` are patterns of folder names. An id may be typed with one of `suffixes` or `also_typed`."""
-        self.suffixes, self._typed = suffixes, (*suffixes, *also_typed)
+        """`ignored` are patterns of folder names. An id may be typed with one of `suffixes` or `also_typed`.
+
+        `listed` are all the ids as the sheet has them. Their folders show which folders tell slides apart.
+        """
+        self.suffixes, self._typed = suffixes, (*suffixes, *also_typed, *SLIDE_SUFFIXES)
         self._files: dict[str, list[Path]] = defaultdict(list)
-        seen = set()
+        self._by_stem: dict[str, list[Path]] = defaultdict(list)
+        """Such as QuPath's `a.svs.geojson`, under `a`."""
+        self._subfolders: set[str] = set()
+        self._listed_folders = {id_key(folder) for typed in listed for folder in split_typed(typed)[0]}
+        self._roots, seen = folders, set()
         for file in dict.fromkeys(filter(Path.is_file, folders)):
             self._add(file)
         for folder in filter(Path.is_dir, folders):
@@ -51,28 +70,48 @@ class FileIndex:
                 children[:] = sorted(
                     child for child in children if not any(fnmatch(child, p) for p in (".*", *ignored))
                 )
+                self._subfolders.update(map(id_key, children))
                 for name in sorted(names):
                     self._add(Path(parent, name))
 
     def _add(self, path: Path) -> None:
         if path.name.lower().endswith(tuple(self.suffixes)) and not path.name.startswith("."):
             path = path.parent if path.suffix.lower() == DICOM_SUFFIX else path  # one file per level
-            namesakes = self._files[_key(self.id_of(path))]
+            namesakes = self._files[id_key(own := self.id_of(path))]
             if path not in namesakes:
                 namesakes.append(path)
+                if not path.name.lower().endswith(SLIDE_SUFFIXES):
+                    self._by_stem[id_key(strip_suffix(own, SLIDE_SUFFIXES))].append(path)
 
     def id_of(self, path: Path) -> str:
         return strip_suffix(path.name, self.suffixes)
 
-    def find(self, name: str) -> Path | None:
-        """The file of a slide id, which may be given with its suffix."""
-        found = self._files.get(_key(name)) or self._files.get(_key(strip_suffix(name, self._typed)), [])
+    def find(self, typed: str) -> Path | None:
+        """The file of a slide id, which may be given with its suffix and its folders."""
+        folders, name = split_typed(typed)
+        bare = id_key(strip_suffix(name, self._typed))
+        found = self._files.get(id_key(name)) or self._files.get(bare) or self._by_stem.get(bare, [])
+        if folders:
+            found = self._in_folders(found, list(map(id_key, folders)))
         if len(found) > 1:
             exact = [path for path in found if name in (path.name, self.id_of(path))]
             if len(exact) != 1:
-                raise UserError(f"The slide id {name} fits several files: {listing(found)}. Keep one, or rename them.")
+                raise UserError(f"The slide id {typed} fits several files: {listing(found)}. Keep one, or rename them.")
             return exact[0]
         return found[0] if found else None
+
+    def _in_folders(self, found: list[Path], typed: list[str]) -> list[Path]:
+        """`tumor/1.tif` is not `normal/1.tif`. Folders of another computer mean nothing here, and are ignored."""
+        fitting: dict[int, list[Path]] = defaultdict(list)
+        for path in found:
+            root = next((root for root in self._roots if path.parent.is_relative_to(root)), path.parent)
+            own = [id_key(part) for part in path.parent.relative_to(root).parts]
+            above = [id_key(part) for part in root.parts]
+            is_elsewhere = any(name in self._subfolders and name not in own + above for name in typed)
+            is_anothers = any(name in self._listed_folders and name not in typed for name in own + above[-1:])
+            if not is_elsewhere and not is_anothers:
+                fitting[len(set(own + above) & set(typed))].append(path)
+        return fitting[max(fitting, default=0)]
 
     def all(self) -> list[Path]:
         return [path for paths in self._files.values() for path in paths]
@@ -81,10 +120,6 @@ class FileIndex:
 def _is_ours(folder: str, names: list[str]) -> bool:
     """The pictures in a store or a run folder are no slides."""
     return any(Path(folder, name).read_bytes().startswith(b'{\n  "format": ') for name in _MARKERS.intersection(names))
-
-
-def _key(slide_id: str) -> str:
-    return _GDC_UUID.sub(r"\1", normalize("NFC", slide_id).casefold())
 
 
 def _raise(error: OSError) -> None:

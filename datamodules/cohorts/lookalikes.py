@@ -1,6 +1,7 @@
 """Finds slides that show nearly the same tissue, by a perceptual hash of their thumbnails."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import cv2
@@ -8,7 +9,7 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 from tqdm import tqdm
 
-from datamodules.errors import UnusableSlide
+from datamodules.errors import DamagedFile, UnusableSlide
 from datamodules.files import read_json, write_json
 from datamodules.slides.formats import open_slide
 from datamodules.slides.patches import read_thumbnail
@@ -33,7 +34,10 @@ def _look(path: Path) -> str:
 
 def lookalike_groups(paths: Mapping[str, Path | None], cache: Path) -> dict[str, str]:
     """A group's name for each slide that looks like another. A slide not at hand keeps its remembered look."""
-    known = read_json(cache) if cache.exists() else {}
+    known = {}
+    with suppress(DamagedFile):
+        known = read_json(cache)
+    paths = {name: path if path and path.exists() else None for name, path in paths.items()}
     stamps = {name: [path.stat().st_size, path.stat().st_mtime_ns] for name, path in paths.items() if path}
     if stale := {name: path for name, path in paths.items() if path and known.get(name, [None])[0] != stamps[name]}:
         for name, path in tqdm(stale.items(), "Finding lookalikes", unit="slide", delay=2, leave=False, disable=None):

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -44,16 +44,25 @@ class Sheet:
     def has(self, column: str) -> bool:
         return column_key(column) in map(column_key, self.columns)
 
+    def first_of(self, columns: Sequence[str]) -> str | None:
+        return next(filter(self.has, columns), None)
 
-def read_sheet(path: Path, required: Sequence[str]) -> Sheet:
-    """The rows under the first line that names all required columns."""
-    wanted = {column_key(name) for name in required}
+
+def read_sheet(path: Path, required: Sequence[str], aliases: Mapping[str, Sequence[str]] | None = None) -> Sheet:
+    """The rows under the first line that names all required columns, each by its own name or by one of its aliases."""
+
+    def lacking(header: Sequence[str]) -> list[str]:
+        keys = set(map(column_key, header))
+        return [name for name in required if keys.isdisjoint(map(column_key, [name, *(aliases or {}).get(name, ())]))]
+
     widest: list[str] = []
     sheets = []
     for lines in _readings(path):
         headers = lines[:_ROWS_ABOVE_HEADER]
         widest = max([widest, *([cell for cell in header if cell] for header in headers)], key=len)
-        if fitting := [number for number, header in enumerate(headers) if wanted <= set(map(column_key, header))]:
+        if fitting := [number for number, header in enumerate(headers) if not lacking(header)]:
+            # A title may hold an alias, as in `File: labels.csv`.
+            fitting.sort(key=lambda number: not {*map(column_key, required)} <= {*map(column_key, headers[number])})
             sheets.append(_sheet_under(path, lines, fitting[0]))
             if not _is_workbook(path):
                 break
@@ -61,7 +70,7 @@ def read_sheet(path: Path, required: Sequence[str]) -> Sheet:
         raise UserError(f"{path} has {len(sheets)} worksheets with the columns {listing(required)}. Join them in one.")
     if sheets:
         return sheets[0]
-    absent = [name for name in required if column_key(name) not in map(column_key, widest)] or required
+    absent = lacking(widest) or required
     raise UserError(
         f"{path} needs the column(s) {listing(absent)}, and has: {listing(widest, 20) or 'none'}. "
         "Rename them, or name your own, as in --cohort.columns.label Diagnosis."
@@ -104,14 +113,14 @@ def _readings(path: Path) -> Iterator[list[list[str]]]:
                 raise too_large
             for worksheet in openpyxl.load_workbook(content, read_only=True, data_only=True):
                 worksheet.reset_dimensions()  # some programs state too few rows, and the rest would be lost
-                yield [[_clean(cell) for cell in line] for line in worksheet.iter_rows(values_only=True)]
+                yield [[clean_text(cell) for cell in line] for line in worksheet.iter_rows(values_only=True)]
         else:
             text = path.read_text(encoding="utf-8-sig")
             if text.count("\n") > MAX_ROWS:
                 raise too_large
             for separator in ",;\t|":
                 lines = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-                yield [[_clean(cell) for cell in line] for line in lines]
+                yield [[clean_text(cell) for cell in line] for line in lines]
     except (UnicodeDecodeError, csv.Error, BadZipFile, KeyError) as error:
         raise UserError(f"{path} cannot be read ({error}). Save it as xlsx, or as CSV in UTF-8.") from error
 
@@ -120,6 +129,6 @@ def _is_workbook(path: Path) -> bool:
     return path.suffix.lower() == ".xlsx"
 
 
-def _clean(cell: object) -> str:
+def clean_text(cell: object) -> str:
     """Without what a reader cannot see: stray spaces, control characters and other encodings of one accent."""
     return "" if cell is None else " ".join(_INVISIBLE.sub("", normalize("NFC", str(cell))).split())

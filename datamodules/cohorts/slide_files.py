@@ -4,8 +4,10 @@ from pathlib import Path
 
 from datamodules.cohorts.cohort import Cohort, Roster, Slide
 from datamodules.cohorts.folders import FileIndex, as_folders
+from datamodules.cohorts.patients import PatientIds, barcode_patient
 from datamodules.errors import UserError, listing
 from datamodules.features.foreign import FEATURE_SUFFIXES, NO_BAGS
+from datamodules.ranges import Positive
 from datamodules.slides.reader import SLIDE_SUFFIXES, given_mpp
 
 
@@ -18,6 +20,7 @@ class SlideFiles(Cohort):
         center: Their center.
         downsample: Shrinks them by this factor when the tiling reads native pixels.
         are_features: The files are another tool's features.
+        patient_ids: Has no effect here, since only TCGA barcodes name a patient without a sheet.
     """
 
     def __init__(
@@ -25,8 +28,9 @@ class SlideFiles(Cohort):
         paths: list[str],
         mpp: float | None = None,
         center: str | int = "",
-        downsample: float = 1.0,
+        downsample: Positive = 1.0,
         are_features: bool = False,
+        patient_ids: PatientIds | None = None,
     ) -> None:
         self.paths, self.are_features = as_folders(paths, Path()), are_features
         self.mpp, self.center, self.downsample = given_mpp(mpp), str(center), float(downsample)
@@ -40,7 +44,7 @@ class SlideFiles(Cohort):
         slides = [
             Slide(
                 name,
-                name,
+                barcode_patient(name) or name,
                 center=self.center,
                 path=None if self.are_features else files.find(name),
                 folders=folders,

@@ -1,31 +1,50 @@
 """A cohort described by a label sheet."""
 
 import re
-from dataclasses import dataclass, fields
+import shlex
+from collections import defaultdict
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from datamodules.cohorts.cohort import Cohort, Roster, Slide, first_named, unify
-from datamodules.cohorts.folders import FileIndex, as_folders, strip_suffix
+from datamodules.cohorts.cohort import Cohort, Roster, Slide, first_named, settle_patients, unify
+from datamodules.cohorts.folders import FileIndex, as_folders, id_key, split_typed, strip_suffix
+from datamodules.cohorts.missing import means_missing
+from datamodules.cohorts.patients import PatientIds, barcode_patient, looks_like_repeated_ids, patient_column
 from datamodules.cohorts.sheet import Row, Sheet, column_key, read_sheet
 from datamodules.cohorts.spelling import likely_typos
 from datamodules.errors import UserError, listing
+from datamodules.ranges import Positive
 from datamodules.slides.outlines import OUTLINE_SUFFIXES, Outlines
 from datamodules.slides.reader import SLIDE_SUFFIXES, given_mpp
 
 MAX_CLASSES = 100
-_BLANKS = {"", "na", "n/a", "#n/a", "nan", "null", "?"}
 _SPLITS = {"": None, "train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
-_PATIENT_COLUMNS = re.compile(r"(patient|case|subject)(id|no|nr|number|code|name)?[.#]?|mrn")
+ALIASES = {
+    "slide_id": (
+        "slide",
+        "slide_name",
+        "slide_filename",
+        "filename",
+        "file",
+        "image_id",
+        "image",
+        "wsi",
+        "slide_path",
+        "file_path",
+        "path",
+    ),
+    "center": ("centre", "center_id", "centre_id", "hospital", "hospital_id", "institution", "clinic", "data_provider"),
+}
 
 
 @dataclass
 class Columns:
-    """The sheet's name for each column."""
+    """The sheet's name for each column. `patient_id: null` says that each slide is from another patient."""
 
     slide_id: str = "slide_id"
     label: str = "label"
-    patient_id: str = "patient_id"
+    patient_id: str | None = "patient_id"
     center: str = "center"
     split: str = "split"
     mpp: str = "mpp"
@@ -44,7 +63,9 @@ class Table(Cohort):
         columns: The sheet's own column names.
         positive: The class of two that is reported as positive. It does not change the model.
         negative: The class whose slides hold nothing of the others, or `none`. Left out, the training slides decide.
-        classes: Every class there is. Needed only to confirm names that look like each other's typos.
+        patient_ids: Whether one id at two centers is one person (`shared`) or two (`per-center`).
+        missing: Further texts that mean "no value".
+        classes: Every class there is. Needed only to confirm names that look like typos or like "no value".
         mpp: Microns per pixel of the slides for which neither the sheet nor the file has a plausible value.
         center: The center of the slides for which the sheet names none.
         downsample: Shrinks these slides by this factor when the tiling reads native pixels (`mpp: null`), to match the
@@ -66,8 +87,10 @@ class Table(Cohort):
         classes: list[str | int] | None = None,
         mpp: float | None = None,
         center: str | int = "",
-        downsample: float = 1.0,
+        downsample: Positive = 1.0,
         negative: str | int | None = None,
+        patient_ids: PatientIds | None = None,
+        missing: list[str | int] | None = None,
     ) -> None:
         self.root = Path(root).expanduser()
         self.labels = labels
@@ -79,42 +102,46 @@ class Table(Cohort):
         self.columns = columns or Columns()
         self.positive, self.negative = first_named(positive), first_named(negative)
         self.classes = None if classes is None else {str(name).casefold() for name in classes}
-        self.mpp = given_mpp(mpp)
+        self.missing = {str(text).casefold() for text in missing or ()}
+        self.mpp, self.patient_ids = given_mpp(mpp), patient_ids
         self.center, self.downsample = str(center), float(downsample)
 
     def read(self) -> Roster:
         path = self._sheet_path()
-        renamed = [name for column in fields(Columns) if (name := getattr(self.columns, column.name)) != column.name]
-        required = [self.columns.slide_id, *[self.columns.label] * self.needs_labels, *renamed]
-        sheet = read_sheet(path, list(dict.fromkeys(required)))
+        renamed = [name for key, name in vars(self.columns).items() if name not in (key, None)]
+        required = [self.columns.slide_id, *([self.columns.label] if self.needs_labels else []), *renamed]
+        sheet = read_sheet(path, list(dict.fromkeys(required)), ALIASES)
         if absent := [folder for folder in self._named_folders if not folder.is_dir()]:
             raise UserError(f"There is no folder of outlines at {listing(absent)}.")
-        files = FileIndex(self.slide_folders, SLIDE_SUFFIXES)
-        outlines = [FileIndex(folders, OUTLINE_SUFFIXES) for folders in (self.outline_folders, self.tissue_folders)]
-        patient_column = self._patient_column(sheet)
+        columns = self._columns_of(sheet)
+        typed = [row[columns.slide_id] for row in sheet.rows]
+        files = FileIndex(self.slide_folders, SLIDE_SUFFIXES, listed=typed)
+        outlines = [
+            FileIndex(folders, OUTLINE_SUFFIXES, listed=typed)
+            for folders in (self.outline_folders, self.tissue_folders)
+        ]
+        labels, ids = self._labels(sheet), _slide_ids(typed, files)
+        listed = unify(
+            [self._slide(*each, columns, files, outlines) for each in zip(sheet.rows, ids, labels, strict=True)]
+        )
         slides: dict[str, Slide] = {}
-        listed = unify([self._slide(row, patient_column, files, outlines) for row in sheet.rows])
         for row, slide in zip(sheet.rows, listed, strict=True):
             if slides.setdefault(slide.slide_id, slide) != slide:
                 raise UserError(f"{row.place}: {slide.slide_id} is listed before, with other values. Keep one row.")
         if not slides:
             raise UserError(f"{path} lists no slides.")
         self._check_classes(path, {name for slide in listed for name in slide.labels})
-        notes = (
-            []
-            if sheet.has(self.columns.label)
-            else [f"{path} has no label column, so nothing is scored. --cohort.columns.label names one."]
-        )
-        if patient_column is None:
-            used = {column_key(name) for name in vars(self.columns).values()}
-            unused = listing(name for name in sheet.columns if column_key(name) not in used)
-            notes.append(
-                f"{path} has no patient_id column, so each slide counts as its own patient."
-                + (f" Unused columns: {unused}. Name one with cohort.columns.patient_id." if unused else "")
-            )
-        if unlisted := sorted({files.id_of(file) for file in files.all()} - set(slides)):
+        notes = []
+        if not sheet.has(columns.label):
+            notes.append(f"{path} has no label column, so nothing is scored. --cohort.columns.label names one.")
+        if columns.patient_id is None and not all(slide.has_patient for slide in listed):
+            if self.columns.patient_id == "patient_id":
+                self._require_no_patients(path, sheet, columns, listed)
+            notes.append(f"{path} has no patient_id column, so each slide counts as its own patient.")
+        if unlisted := sorted(map(files.id_of, set(files.all()) - {slide.path for slide in listed})):
             notes.append(f"Slides without a row in {path} are left out: {listing(unlisted)}.")
-        return Roster(list(slides.values()), notes)
+        kept = list(slides.values())
+        return Roster(settle_patients(kept, [slide.center for slide in kept], self.patient_ids), notes)
 
     def _sheet_path(self) -> Path:
         if self.labels is not None:
@@ -124,38 +151,77 @@ class Table(Cohort):
             raise UserError(f"There are several label sheets: {listing(found)}. Name one with cohort.labels.")
         return found[0] if found else self.root / "labels.csv"
 
-    def _patient_column(self, sheet: Sheet) -> str | None:
-        """Ignoring a column called `patient` or `case_id` would put patients on both sides of a split."""
-        if sheet.has(self.columns.patient_id):
-            return self.columns.patient_id
-        likely = [name for name in sheet.columns if _PATIENT_COLUMNS.fullmatch(column_key(name))]
-        return min(likely, key=lambda name: column_key(name).startswith("case"), default=None)
+    def _columns_of(self, sheet: Sheet) -> Columns:
+        """As this sheet calls them."""
+        given = self.columns
+        found = {key: sheet.first_of([getattr(given, key), *ALIASES[key]]) or key for key in ALIASES}
+        patient = given.patient_id and (sheet.first_of([given.patient_id]) or patient_column(sheet.columns))
+        is_own = patient is None or column_key(patient) == column_key(found["slide_id"])
+        return replace(given, **found, patient_id=None if is_own else patient)
 
-    def _slide(self, row: Row, patient_column: str | None, files: FileIndex, outlines: list[FileIndex]) -> Slide:
-        name = re.split(r"[/\\]", row[self.columns.slide_id])[-1]
-        if not name:
-            raise UserError(f"{row.place} has no {self.columns.slide_id}.")
-        path = files.find(name)
-        slide_id = files.id_of(path) if path else strip_suffix(name, SLIDE_SUFFIXES)
-        labels = _parse_labels(row[self.columns.label], row.place)
-        if labels and patient_column and row[patient_column].casefold() in _BLANKS:
-            raise UserError(f"{row.place} has no {patient_column}. Without it, a patient could be trained and tested.")
-        if (split := row[self.columns.split].casefold()) not in _SPLITS:
-            raise UserError(f"{row.place}: the split is {row[self.columns.split]!r}, not train, val or test.")
-        (outline, tissue), mpp = (index.find(slide_id) for index in outlines), row[self.columns.mpp]
+    def _require_no_patients(self, path: Path, sheet: Sheet, columns: Columns, listed: list[Slide]) -> None:
+        used = {column_key(name) for name in vars(columns).values() if name}
+        rows = {
+            slide.slide_id: (row.cells, slide.labels) for row, slide in zip(sheet.rows, listed, strict=True)
+        }.values()
+        for name in (name for name in sheet.columns if column_key(name) not in used):
+            values = [self._value(cells.get(column_key(name), "")) for cells, _ in rows]
+            if looks_like_repeated_ids(values, [labels for _, labels in rows]):
+                raise UserError(
+                    f"{path} has no patient_id column, and its column {name} looks like ids that several slides share. "
+                    f"If it names the patients, add --cohort.columns.patient_id {shlex.quote(name)}. If each slide is "
+                    "from another patient, add --cohort.columns.patient_id null."
+                )
+
+    def _value(self, text: str) -> str:
+        """Empty for a text that means "no value"."""
+        return "" if text.casefold() in self.missing or means_missing(text) else text
+
+    def _labels(self, sheet: Sheet) -> list[tuple[str, ...]]:
+        texts = [row[self.columns.label] for row in sheet.rows]
+        classes = self.classes or ({"-"} if any("+" in text for text in texts) else set())
+
+        def value(text: str) -> str:
+            # A dash is a class only beside a plus.
+            return text if text.casefold() in classes else "" if text == "-" else self._value(text)
+
+        parsed = (_parse_labels(value(text), row.place) for text, row in zip(texts, sheet.rows, strict=True))
+        return [tuple(filter(value, names)) for names in parsed]
+
+    def _slide(
+        self,
+        row: Row,
+        slide_id: str,
+        labels: tuple[str, ...],
+        columns: Columns,
+        files: FileIndex,
+        outlines: list[FileIndex],
+    ) -> Slide:
+        if not slide_id:
+            raise UserError(f"{row.place} has no {columns.slide_id}.")
+        patient = columns.patient_id and self._value(row[columns.patient_id])
+        if not (patient := patient or barcode_patient(split_typed(slide_id)[1])) and labels and columns.patient_id:
+            raise UserError(
+                f"{row.place} has no {columns.patient_id}. Without it, a patient could be trained and tested."
+            )
+        if (split := self._value(row[columns.split]).casefold()) not in _SPLITS:
+            raise UserError(f"{row.place}: the split is {row[columns.split]!r}, not train, val or test.")
+        typed, mpp = row[columns.slide_id], self._value(row[columns.mpp])
+        outline, tissue = (index.find(typed) for index in outlines)
         return Slide(
             slide_id,
-            patient_id=(patient_column and row[patient_column]) or slide_id,
+            patient_id=patient or slide_id,
             labels=labels,
-            center=row[self.columns.center] or self.center,
+            center=self._value(row[columns.center]) or self.center,
             split=_SPLITS[split],
-            path=path,
+            path=files.find(typed),
             folders=self.slide_folders,
-            mpp=None if mpp.casefold() in _BLANKS else given_mpp(mpp, row.place),
+            mpp=given_mpp(mpp, row.place) if mpp.strip("-") else None,
             fallback_mpp=self.mpp,
             downsample=self.downsample,
             outlines=Outlines(outline, groups=self.outline_groups) if outline else None,
             tissue=tissue,
+            listed_as=typed,
         )
 
     def _check_classes(self, path: Path, names: set[str]) -> None:
@@ -167,6 +233,11 @@ class Table(Cohort):
                 f"{path}: the column {self.columns.label} has {len(names)} different values, so it looks continuous. "
                 "Bin it into classes, or confirm them with cohort.classes."
             )
+        elif codes := [name for name in names if re.fullmatch(r"-?9{2,}", name)]:
+            raise UserError(
+                f"{path} has the label {codes[0]}, which often means that there is none. If so, add --cohort.missing "
+                f"'[{codes[0]}]'. If it is a class, confirm the classes with cohort.classes."
+            )
         elif typos := likely_typos(names):
             raise UserError(
                 f"{path} has class names that look like one class: {listing(f'{a} / {b}' for a, b in typos)}. "
@@ -174,9 +245,17 @@ class Table(Cohort):
             )
 
 
+def _slide_ids(typed: list[str], files: FileIndex) -> list[str]:
+    """A slide's id is its file's name. Namesakes in several folders keep their folders too."""
+    names, places = [], defaultdict(set)
+    for text in typed:
+        (folders, name), path = split_typed(text), files.find(text)
+        names.append((folders, files.id_of(path) if path else strip_suffix(name, SLIDE_SUFFIXES)))
+        places[id_key(names[-1][1])].add(path or id_key("/".join(folders)))
+    return ["/".join([*folders, name]) if len(places[id_key(name)]) > 1 else name for folders, name in names]
+
+
 def _parse_labels(text: str, place: str) -> tuple[str, ...]:
-    if text.casefold() in _BLANKS:
-        return ()
     if whole := re.fullmatch(r"([+-]?\d+)[.,]0+", text):
         return (whole[1],)
     if re.fullmatch(r"[+-]?\d*[.,]\d+([eE][+-]?\d+)?", text):

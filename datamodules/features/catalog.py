@@ -1,38 +1,21 @@
 """Knows each slide by its content, and remembers headers so that unchanged files are not opened again."""
 
-import hashlib
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock
 from tqdm import tqdm
 
 from datamodules.cohorts.cohort import Slide
-from datamodules.errors import UnusableSlide, listing
-from datamodules.files import read_json, write_json
-from datamodules.slides.formats import files_of, open_slide
-
-_BLOCKS, _BLOCK_BYTES = 32, 16_384
-_WHOLE_FILE_BYTES = 4_000_000
-
-
-def fingerprint(path: Path) -> str:
-    """A hash of each file's size, its two ends and blocks spread between them. Small files count whole."""
-    content = hashlib.sha256()
-    for part in files_of(path):
-        size = part.stat().st_size
-        content.update(str(size).encode())
-        with part.open("rb", buffering=0) as file:
-            if size <= _WHOLE_FILE_BYTES:
-                content.update(file.read())
-            else:
-                for block in range(_BLOCKS):
-                    file.seek(block * (size - _BLOCK_BYTES) // (_BLOCKS - 1))
-                    content.update(file.read(_BLOCK_BYTES))
-    return content.hexdigest()[:32]
+from datamodules.errors import DamagedFile, UnusableSlide, listing
+from datamodules.features.fingerprints import fingerprint, stamp, tissue_fingerprint
+from datamodules.features.store import Store
+from datamodules.files import read_json, write_bytes, write_json
+from datamodules.slides.formats import open_slide, require_file
 
 
 @dataclass
@@ -43,28 +26,47 @@ class Header:
     """The path as seen from the store, which still holds when both are moved together."""
     stamp: list[int]
     fingerprint: str
+    """The name of its folder in the store."""
     pixels: int
     stated_mpp: float | None
     scanner: str
+    hashes: dict[str, str] | None = None
+    """`whole`, `sampled` and `tissue`. Format 1 lacks them."""
+
+    def describe(self, slide: Slide) -> Slide:
+        hashes = self.hashes or {"sampled": self.fingerprint, "tissue": ""}
+        return slide.with_header(
+            self.stated_mpp,
+            fingerprint=self.fingerprint,
+            sampled_fingerprint=hashes["sampled"],
+            tissue_fingerprint=hashes["tissue"],
+            stamp=tuple(self.stamp),
+            scanner=self.scanner,
+            pixels=self.pixels,
+        )
 
 
 class Catalog:
     """The headers of all slides that a store has seen."""
 
-    def __init__(self, store: Path) -> None:
-        self.store, self.file = store, store / "catalog.json"
+    def __init__(self, store: Store) -> None:
+        self.store = store
 
     def _load(self) -> dict[str, Header]:
-        return {entry["path"]: Header(**entry) for entry in (read_json(self.file) if self.file.exists() else [])}
+        headers: dict[str, Header] = {}
+        for file in filter(Path.exists, (root / "catalog.json" for root in self.store.roots)):
+            with suppress(DamagedFile):  # the slides at hand are read again
+                headers |= {entry["path"]: Header(**entry) for entry in read_json(file)}
+        return headers
 
     def headers(self, slides: Sequence[Slide]) -> tuple[dict[str, Header], dict[str, str]]:
         """Each slide's header, and for the others the reason why there is none."""
-        known = self._load()
+        known, folder = self._load(), self.store.for_writing()
         by_id = defaultdict(list)
         for header in known.values():
             by_id[header.slide_id].append(header)
         found, skipped = {}, {}
-        for slide in tqdm(slides, "Reading headers", unit="slide", delay=2, leave=False, disable=None):
+        for slide in tqdm(slides, "Reading slides", unit="slide", delay=2, leave=False, disable=None):
             try:
                 if slide.path is None:
                     found[slide.slide_id] = self._of_absent(slide, by_id[slide.slide_id])
@@ -73,34 +75,41 @@ class Catalog:
             except UnusableSlide as fault:
                 skipped[slide.slide_id] = str(fault)
         if new := {header.path: header for header in found.values() if known.get(header.path) != header}:
-            with FileLock(self.store / "catalog.lock"):
-                write_json(self.file, [asdict(header) for header in (self._load() | new).values()], indent=None)
+            with FileLock(folder / "catalog.lock"):
+                write_json(folder / "catalog.json", list(map(asdict, (self._load() | new).values())), indent=None)
         return found, skipped
 
     def _of_file(self, slide_id: str, path: Path, known: Header | None) -> Header:
-        # The time of the last change of status also shows a file that was replaced with its old date kept.
-        statuses = [file.stat() for file in files_of(path)]
-        stamp = [value for each in statuses for value in (each.st_size, each.st_mtime_ns, each.st_ctime_ns)]
-        if known and known.stamp == stamp:
+        require_file(path)
+        now = list(stamp(path))
+        if known and known.hashes and known.stamp == now:
             return known
         with open_slide(path) as reader:
-            return Header(
-                slide_id,
-                str(path),
-                os.path.relpath(path, self.store),
-                stamp,
-                fingerprint(path),
-                reader.size[0] * reader.size[1],
-                reader.stated_mpp,
-                reader.scanner,
-            )
+            hashes = {"whole": fingerprint(path), "sampled": fingerprint(path, sampled=True)}
+            hashes["tissue"] = tissue_fingerprint(reader)
+            place, pixels = os.path.relpath(path, self.store.root), reader.size[0] * reader.size[1]
+            header = Header(slide_id, str(path), place, now, hashes["whole"], pixels, reader.stated_mpp, reader.scanner)
+        if hashes["whole"] != hashes["sampled"] and any(map(Path.is_dir, self.store.folders_of(hashes["sampled"]))):
+            written_since = known is not None and not known.hashes and known.stamp[1::3] != now[1::3]
+            if self._owns_sampled_folder(hashes, written_since):
+                return replace(header, fingerprint=hashes["sampled"], hashes=hashes)
+            hashes["sampled"] = ""
+        return replace(header, hashes=hashes)
+
+    def _owns_sampled_folder(self, hashes: dict[str, str], written_since: bool) -> bool:
+        """Format 1 named a folder by a sampled hash. The first file that fits it and shows no edit owns it."""
+        owners = [folder / "owner.txt" for folder in self.store.folders_of(hashes["sampled"])]
+        if (owner := next(filter(Path.exists, owners), None)) is None:
+            write_bytes(owner := owners[-1], b"unknown" if written_since else hashes["whole"].encode())
+        return owner.read_text() == hashes["whole"]
 
     def _of_absent(self, slide: Slide, namesakes: list[Header]) -> Header:
-        """The slide that was last seen in the same folder. A name alone is not enough."""
+        """The slide that was last seen in the same folder, and is gone. A name alone is not enough."""
         folders = [os.path.normpath(folder) for folder in slide.folders]
         for header in sorted(namesakes, key=lambda header: -header.stamp[1]):
-            places = [Path(os.path.normpath(place)) for place in (header.path, self.store / header.from_store)]
-            if any(place.is_relative_to(folder) for place in places for folder in folders):
+            places = [Path(os.path.normpath(place)) for place in (header.path, self.store.root / header.from_store)]
+            inside = [place for place in places if any(map(place.is_relative_to, folders))]
+            if inside and not any(map(Path.exists, inside)):
                 return header
         hint = f"; the store has one from {Path(namesakes[0].path).parent}" if namesakes else ""
         raise UnusableSlide(f"no slide file of this name under {listing(slide.folders)}{hint}")

@@ -16,6 +16,7 @@ from datamodules.features.foundation import FOUNDATION_MODELS
 from datamodules.features.function import Compute, Context, PatchFunction
 from datamodules.features.network import PatchNetwork, Triple
 from datamodules.files import file_digest
+from datamodules.ranges import Pixels
 from datamodules.slides.stain import Stain
 
 # An exported encoder names its layer classes, and a file must not be able to name any other code.
@@ -41,7 +42,7 @@ class TimmEncoder(PatchFunction):
         self,
         name: str,
         weights: str = "pretrained",
-        input_size: int | None = None,
+        input_size: Pixels | None = None,
         mean: Triple | None = None,
         std: Triple | None = None,
         model_args: dict[str, Any] | None = None,

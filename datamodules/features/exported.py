@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Sequence
+from functools import reduce
+from operator import or_
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +11,11 @@ import safetensors.torch
 from safetensors import SafetensorError, safe_open
 
 from datamodules.cohorts.cohort import Slide
-from datamodules.errors import UserError
+from datamodules.errors import DamagedFile, UserError
 from datamodules.features.encoders import TimmEncoder
 from datamodules.features.function import PatchFunction
 from datamodules.files import require_format, write_bytes
+from datamodules.seen import Seen
 from datamodules.slides.stain import Stain
 
 FORMAT = 1
@@ -24,22 +27,16 @@ def export_encoder(path: Path, origin: TimmEncoder, network: Any, seen: Sequence
     description = {
         "format": FORMAT,
         "encoder": origin.arguments | {"mean": network.mean, "std": network.std, "input_size": network.input_size},
-        "seen": record_of(seen, [origin]),
+        "seen": record_of(seen, [origin]).to_dict(),
         "copy_of": None if seen else origin.settings(""),
     }
     weights = {name: value.detach().cpu().contiguous() for name, value in network.backbone.state_dict().items()}
     write_bytes(path, safetensors.torch.save(weights, {_KEY: json.dumps(description)}))
 
 
-def record_of(slides: Sequence[Slide], encoders: Sequence[PatchFunction]) -> dict[str, list[str]]:
+def record_of(slides: Sequence[Slide], encoders: Sequence[PatchFunction]) -> Seen:
     """What a model has seen that learned from these slides through these encoders."""
-    record = {
-        "slides": {slide.slide_id for slide in slides},
-        "fingerprints": {slide.fingerprint for slide in slides},
-        "patients": {slide.patient_id.casefold() for slide in slides},
-    }
-    before = list(map(seen_by, encoders))
-    return {kind: sorted(names.union(*(seen.get(kind, ()) for seen in before))) for kind, names in record.items()}
+    return reduce(or_, map(seen_by, encoders), Seen.of(slides))
 
 
 def description_of(path: Path) -> dict | None:
@@ -50,7 +47,7 @@ def description_of(path: Path) -> dict | None:
         with safe_open(path, "pt") as file:
             text = (file.metadata() or {}).get(_KEY)
     except (SafetensorError, FileNotFoundError) as error:
-        raise UserError(f"The encoder {path} cannot be read: {error}") from error
+        raise DamagedFile(f"The encoder {path} cannot be read ({error}). The run that wrote it rebuilds it.") from error
     if text is None:
         return None
     description = json.loads(text)
@@ -58,10 +55,10 @@ def description_of(path: Path) -> dict | None:
     return description
 
 
-def seen_by(encoder: PatchFunction) -> dict[str, list[str]]:
-    """The `slides`, `fingerprints` and `patients` on which an encoder was trained here."""
+def seen_by(encoder: PatchFunction) -> Seen:
+    """The slides on which an encoder was trained here."""
     description = description_of(encoder.file) if isinstance(encoder, TimmEncoder) and encoder.file else None
-    return description["seen"] if description else {}
+    return Seen.from_dict(description["seen"]) if description else Seen()
 
 
 def load_exported(path: str | Path) -> TimmEncoder:

@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from datamodules.cohorts.cohort import Slide
 from datamodules.errors import UnusableSlide, UserError
+from datamodules.features.fingerprints import stamp
 from datamodules.features.function import Compute, Context, PatchFunction
 from datamodules.features.precision import autocast
 from datamodules.features.store import Entry
@@ -34,8 +35,10 @@ def default_batch_size(device: torch.device, patch_size: int) -> int:
     return max(1, min(512, _BATCH_PIXELS["cpu" if device.type == "cpu" else "gpu"] // patch_size**2))
 
 
-def is_stored(entry: Entry, functions: Sequence[PatchFunction]) -> bool:
-    return entry.has_grid and (all(entry.file(f).exists() for f in functions) or entry.patch_count == 0)
+def _require_unchanged(slide: Slide) -> None:
+    """The store is keyed by the content that the file had when its header was read."""
+    if slide.path and slide.stamp and stamp(slide.path) != slide.stamp:
+        raise UserError(f"{slide.path} changed while this command was running. Nothing of it was stored. Run again.")
 
 
 @dataclass
@@ -50,7 +53,7 @@ class _Start:
 @dataclass
 class _End:
     slide: Slide
-    lock: FileLock
+    lock: FileLock | None
     fault: UnusableSlide | None
 
 
@@ -86,7 +89,8 @@ class Extraction:
             for event in filter(None, events):
                 end = self._encode(event, events, load, bar) if isinstance(event, _Start) else event
                 assert isinstance(end, _End)
-                end.lock.release()
+                if end.lock:
+                    end.lock.release()
                 if end.fault:
                     faults[end.slide.slide_id] = str(end.fault)
                 bar.update()
@@ -113,6 +117,9 @@ class Extraction:
         while waiting:
             slide = waiting.popleft()
             entry = self.entry_of(slide)
+            if entry.serves(self.functions, slide.path is not None):
+                yield _End(slide, None, None)  # without a lock, which a read-only store would refuse
+                continue
             lock = entry.lock()
             try:
                 locks.enter_context(lock.acquire(timeout=0.05))
@@ -122,22 +129,28 @@ class Extraction:
                 continue
             fault = None
             try:
-                if not is_stored(entry, self.functions):
+                if not entry.serves(self.functions, slide.path is not None):
                     yield from self._read_slide(slide, entry, parallel_map)
             except UnusableSlide as error:
+                _require_unchanged(slide)
                 fault = error
             yield _End(slide, lock, fault)
 
     def _read_slide(self, slide: Slide, entry: Entry, parallel_map: Map) -> Iterator[_Start | Tensor]:
         if slide.path is None:
-            raise UserError(f"The store lacks these features of {slide.slide_id}, and its slide file is not at hand.")
+            raise UserError(
+                f"The store lacks these features of {slide.slide_id} or has them damaged, and its slide file is not at "
+                "hand. Put it back, and run again."
+            )
         remove_partials(entry.folder)
         with open_slide(slide.path) as reader:
-            if not entry.has_grid:
+            if not (entry.has_grid and entry.has_thumbnail):
                 drawn = slide.tissue and Outlines(slide.tissue).area()
-                entry.save_grid(*self.tiling.lay(reader, slide.mpp, parallel_map, slide.downsample, drawn))
+                laid = self.tiling.lay(reader, slide.mpp, parallel_map, slide.downsample, drawn)
+                _require_unchanged(slide)
+                entry.save_grid(*laid)
             grid, size = entry.grid(), self.tiling.patch_size
-            missing = [function for function in self.functions if not entry.file(function).exists()]
+            missing = [function for function in self.functions if not entry.has(function)]
             if not missing or not len(grid.coords):
                 return
             context = Context.of(grid, size, slide.center)
@@ -147,6 +160,7 @@ class Extraction:
             ):
                 patches = torch.from_numpy(batch)
                 yield patches.pin_memory() if self.device.type == "cuda" else patches
+        _require_unchanged(slide)
 
     def _encode(self, start: _Start, events: Events, load: Callable[[PatchFunction], Compute], bar: tqdm) -> _End:
         computes = [load(function) for function in start.functions]

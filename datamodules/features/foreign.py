@@ -45,6 +45,19 @@ def read_features(path: Path) -> torch.Tensor:
         return torch.tensor(pandas.read_csv(path, dtype=np.float32).to_numpy())
 
 
+def some_rows(path: Path) -> np.ndarray:
+    """About 16, spread over a file that has any. Of a CSV file none, since it has nothing else that could be edited."""
+    with blaming(path):
+        if path.suffix.lower() == ".h5":
+            with h5py.File(path) as file:
+                features = _features_in(file, path)
+                return features[:: -(-len(features) // 16)]
+        if path.suffix.lower() == ".pt":
+            features = read_features(path)
+            return features[:: -(-len(features) // 16)].float().numpy()
+    return np.empty(0)
+
+
 def feature_shape(path: Path) -> tuple[int, ...]:
     with blaming(path):
         if path.suffix.lower() == ".h5":

@@ -1,8 +1,10 @@
 """Grids and features on disk, keyed by the slide's content and by every setting that shaped them."""
 
+import math
+import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -10,15 +12,16 @@ import numpy as np
 from filelock import FileLock
 
 from datamodules.cohorts.cohort import Slide
-from datamodules.errors import UserError
+from datamodules.errors import DamagedFile
 from datamodules.features.encoders import TimmEncoder
 from datamodules.features.exported import export_encoder
 from datamodules.features.function import PatchFunction
-from datamodules.files import atomic, digest, read_json, require_format, write_bytes, write_json
+from datamodules.files import atomic, digest, holds_tensors, read_json, require_format, write_bytes, write_json
 from datamodules.slides.pictures import at_most, jpeg
 from datamodules.slides.tiling import Grid, Tiling
 
-FORMAT = 1
+FORMAT = 2
+_JPEG_END = b"\xff\xd9"
 _THUMBNAIL_SIDE = 2048
 
 
@@ -37,7 +40,24 @@ class Entry:
 
     @property
     def has_grid(self) -> bool:
-        return self._grid_file.exists()
+        try:
+            return _holds_rows(self.coords, self.patch_count)
+        except DamagedFile:
+            return False
+
+    @property
+    def has_thumbnail(self) -> bool:
+        with suppress(OSError), self.thumbnail.open("rb") as file:
+            file.seek(-2, os.SEEK_END)
+            return file.read() == _JPEG_END
+        return False
+
+    def has(self, function: PatchFunction) -> bool:
+        return self.patch_count == 0 or _holds_rows(self.file(function), self.patch_count)
+
+    def serves(self, functions: Sequence[PatchFunction], with_thumbnail: bool) -> bool:
+        """Whether all is there, and nothing cut short. Without the slide, a thumbnail is done without."""
+        return self.has_grid and all(map(self.has, functions)) and (self.has_thumbnail or not with_thumbnail)
 
     @property
     def patch_count(self) -> int:
@@ -77,28 +97,61 @@ class Entry:
             yield append
 
 
+def _holds_rows(path: Path, count: int) -> bool:
+    with suppress(FileNotFoundError, ValueError), path.open("rb") as file:
+        np.lib.format.read_magic(file)
+        shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+        return shape[0] == count and path.stat().st_size == file.tell() + math.prod(shape) * dtype.itemsize
+    return False
+
+
 def _load(path: Path) -> np.ndarray:
     try:
         return np.load(path)
-    except (ValueError, EOFError) as error:
-        raise UserError(f"{path} is damaged ({error}). Delete its folder, and run again.") from error
+    except (ValueError, EOFError, FileNotFoundError) as error:
+        raise DamagedFile(f"{path} is damaged ({error}). Run again with its slide at hand, to rebuild it.") from error
 
 
 class Store:
-    def __init__(self, root: str | Path) -> None:
+    """A read-only store serves what it has, and the `spare` one takes the rest."""
+
+    def __init__(self, root: str | Path, spare: Path | None = None) -> None:
         self.root = Path(root).expanduser().absolute()
-        marker = self.root / "store.json"
-        if not marker.exists():
-            write_json(marker, {"format": FORMAT})
-        require_format(marker, read_json(marker)["format"], FORMAT)
+        self.roots = [self.root]
+        if spare is not None and self.root.is_dir() and not os.access(self.root, os.W_OK):
+            self.roots.append(spare.absolute())
+        for root in self.roots:
+            require_format(root / "store.json", _format_of(root), FORMAT)
+
+    def for_writing(self) -> Path:
+        """The root that takes new files, marked with this release's format."""
+        if _format_of(root := self.roots[-1]) != FORMAT:
+            write_json(root / "store.json", {"format": FORMAT})
+        return root
 
     def encoder_copy(self, encoder: TimmEncoder) -> Path:
         """The encoder as one file, which runs carry. Kept here, it is at hand wherever the features are."""
-        path = self.root / "encoders" / f"{digest(encoder.settings(''))}.safetensors"
-        if not path.exists():
-            export_encoder(path, encoder, encoder.network(), seen=[])
+        paths = [root / "encoders" / f"{digest(encoder.settings(''))}.safetensors" for root in self.roots]
+        if (path := next(filter(holds_tensors, paths), None)) is None:
+            export_encoder(path := paths[-1], encoder, encoder.network(), seen=[])
         return path
 
-    def entry(self, slide: Slide, tiling: Tiling, full_precision: bool = False) -> Entry:
-        folder = self.root / "slides" / slide.fingerprint / digest([asdict(tiling), *slide.geometry])
-        return Entry(folder, slide.center, full_precision)
+    def folders_of(self, fingerprint: str) -> list[Path]:
+        return [root / "slides" / fingerprint for root in self.roots]
+
+    def entry(
+        self, slide: Slide, tiling: Tiling, full_precision: bool = False, functions: Sequence[PatchFunction] = ()
+    ) -> Entry:
+        key = digest([asdict(tiling), *slide.geometry])
+        *read_only, own = (
+            Entry(folder / key, slide.center, full_precision) for folder in self.folders_of(slide.fingerprint)
+        )
+        return next((entry for entry in read_only if entry.serves(functions, slide.path is not None)), own)
+
+
+def _format_of(root: Path) -> int:
+    """0 for a store that is new, or whose marker is damaged."""
+    try:
+        return read_json(root / "store.json")["format"]
+    except DamagedFile:
+        return 0

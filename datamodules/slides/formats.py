@@ -7,6 +7,7 @@ from datamodules.slides.reader import DICOM_SUFFIX, OPENSLIDE_SUFFIXES, PICTURE_
 
 
 def open_slide(path: Path) -> Reader:
+    require_file(path)
     reader_class = _reader_class(path)
     with blaming(path):
         reader = reader_class(path)
@@ -16,6 +17,11 @@ def open_slide(path: Path) -> Reader:
         reader.close()
         raise
     return reader
+
+
+def require_file(path: Path) -> None:
+    if path.is_symlink() and not path.exists():
+        raise UnusableSlide(f"{path.name} is a link to {path.readlink()}, which does not exist")
 
 
 def _reader_class(path: Path) -> type[Reader]:

@@ -1,15 +1,17 @@
 """Lays a grid of patches over a slide's tissue."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import cv2
 import numpy as np
 import shapely
 
-from datamodules.errors import UnusableSlide, UserError
+from datamodules.declared import check_fields
+from datamodules.errors import UnusableSlide
+from datamodules.ranges import Count, Pixels, Range, Share
 from datamodules.slides.patches import Colour, Map, read_thumbnail
-from datamodules.slides.reader import MPP_RANGE, Reader, plausible_mpp
+from datamodules.slides.reader import MPP_RANGE, Reader
 from datamodules.slides.tissue import glass_colour, tissue_mask
 
 MAX_PATCHES = 2_000_000
@@ -49,25 +51,16 @@ class Tiling:
         darkest: Keeps only this many of the darkest patches.
     """
 
-    patch_size: int = 256
-    mpp: float | None = 0.5
-    overlap: float = 0.0
-    min_tissue: float = 0.25
+    patch_size: Pixels = 256
+    mpp: Annotated[float, Range(*MPP_RANGE)] | None = 0.5
+    overlap: Annotated[float, Range(0, 0.9)] = 0.0
+    min_tissue: Share = 0.25
     drop_ink: bool = True
-    min_stain: float = 0.04
-    darkest: int | None = None
+    min_stain: Share = 0.04
+    darkest: Count | None = None
 
     def __post_init__(self) -> None:
-        for name, valid, wanted in (
-            ("patch_size", 8 <= self.patch_size <= 4096, "from 8 to 4096"),
-            ("mpp", self.mpp is None or plausible_mpp(self.mpp), "from {} to {}, or null".format(*MPP_RANGE)),
-            ("overlap", 0 <= self.overlap <= 0.9, "from 0 to 0.9"),
-            ("min_tissue", 0 <= self.min_tissue <= 1, "from 0 to 1"),
-            ("min_stain", 0 <= self.min_stain <= 1, "from 0 to 1"),
-            ("darkest", self.darkest is None or self.darkest > 0, "1 or more, or null"),
-        ):
-            if not valid:
-                raise UserError(f"data.tiling.{name} is {getattr(self, name)}, and must be {wanted}.")
+        check_fields("data.tiling", self)
 
     def extent(self, slide_mpp: float | None, native_downsample: float = 1) -> int:
         """A patch's side in level-0 pixels."""

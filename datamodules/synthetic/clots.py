@@ -1,12 +1,13 @@
 """Clots in the colours of Martius Scarlet Blue, with a known composition."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 import cv2
 import numpy as np
 import tifffile
 
+from datamodules.ranges import Few, Range, Seed, Width
 from datamodules.slides.stain import MSB_COLOURS
 from datamodules.synthetic.painting import Painted, blob, filled, mottling, write_outlines
 
@@ -55,11 +56,11 @@ class SyntheticClots(Painted):
     def __init__(
         self,
         root: str = "data/demo_clot",
-        count: int = 64,
-        centers: int = 4,
-        side: int = 768,
+        count: Width = 64,
+        centers: Few = 4,
+        side: Annotated[int, Range(64, 16_384)] = 768,
         signal: Literal["red_cells", "spots", "none"] = "red_cells",
-        seed: int = 0,
+        seed: Seed = 0,
     ) -> None:
         super().__init__(root, positive="LAA")
         self.recipe = {"cohort": "clots", "count": count, "centers": centers, "side": side, "signal": signal}

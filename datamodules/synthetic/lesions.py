@@ -1,10 +1,11 @@
 """Pink tissue with planted lesions of crowded nuclei."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import cv2
 import numpy as np
 
+from datamodules.ranges import Range, Seed, Width
 from datamodules.synthetic.painting import Painted, blob, filled, mottling, write_outlines, write_pyramid
 
 MPP = 0.5
@@ -26,10 +27,10 @@ class SyntheticLesions(Painted):
     def __init__(
         self,
         root: str = "data/demo",
-        count: int = 48,
-        side: int = 1024,
+        count: Width = 48,
+        side: Annotated[int, Range(64, 16_384)] = 1024,
         task: Literal["binary", "multiclass", "multilabel"] = "binary",
-        seed: int = 0,
+        seed: Seed = 0,
     ) -> None:
         super().__init__(root)
         self.recipe = {"cohort": "lesions", "count": count, "side": side, "task": task, "seed": seed}

@@ -3,6 +3,7 @@
 from torch import nn
 
 from datamodules import Bag, Task
+from datamodules.ranges import DropoutRate, Width
 from mil_lightning.aggregator import Aggregator, Output
 from mil_lightning.layers import Attention, dense_layers
 
@@ -24,9 +25,9 @@ class Abmil(Aggregator):
         in_features: int,
         task: Task,
         gated: bool = True,
-        widths: list[int] | None = None,
-        attention_width: int = 128,
-        dropout: float = 0.0,
+        widths: list[Width] | None = None,
+        attention_width: Width = 128,
+        dropout: DropoutRate = 0.0,
     ) -> None:
         super().__init__(in_features, task)
         widths = [500] if widths is None else widths

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from datamodules import Bag, Task
+from datamodules.ranges import Count, Few, Share, Width
 from mil_lightning.aggregator import Aggregator, Output
 from mil_lightning.layers import Attention, dense_layers
 
@@ -28,10 +29,10 @@ class Acmil(Aggregator):
         self,
         in_features: int,
         task: Task,
-        branches: int = 5,
-        top: int = 10,
-        masked: float = 0.6,
-        width: int | None = None,
+        branches: Few = 5,
+        top: Count = 10,
+        masked: Share = 0.6,
+        width: Width | None = None,
     ) -> None:
         super().__init__(in_features, task)
         self.top, self.masked, width = top, masked, width or max(1, in_features // 2)

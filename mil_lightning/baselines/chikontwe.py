@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from datamodules import Bag, Task
+from datamodules.ranges import Count, Width
 from mil_lightning.aggregator import Aggregator, Output
 
 
@@ -19,7 +20,7 @@ class Chikontwe(Aggregator):
         width: The embedding's width.
     """
 
-    def __init__(self, in_features: int, task: Task, k: int = 32, width: int = 512) -> None:
+    def __init__(self, in_features: int, task: Task, k: Count = 32, width: Width = 512) -> None:
         super().__init__(in_features, task)
         self.k = k
         self.embed = nn.Linear(in_features, width)

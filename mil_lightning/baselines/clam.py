@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from datamodules import Bag, Task
+from datamodules.ranges import Count, DropoutRate, Width
 from mil_lightning.aggregator import Aggregator, Output
 from mil_lightning.layers import Attention, dense_layers
 
@@ -33,11 +34,11 @@ class Clam(Aggregator):
         in_features: int,
         task: Task,
         multi_branch: bool = False,
-        k: int = 8,
+        k: Count = 8,
         subtyping: bool | None = None,
         smooth_svm: bool = True,
-        width: int = 512,
-        dropout: float = 0.25,
+        width: Width = 512,
+        dropout: DropoutRate = 0.25,
     ) -> None:
         super().__init__(in_features, task)
         self.multi_branch, self.k, self.margin = multi_branch, k, float(smooth_svm)

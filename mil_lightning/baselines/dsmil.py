@@ -4,6 +4,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from datamodules import Bag, Task
+from datamodules.ranges import Width
 from mil_lightning.aggregator import Aggregator, Output
 
 
@@ -16,7 +17,7 @@ class Dsmil(Aggregator):
         width: The queries' width.
     """
 
-    def __init__(self, in_features: int, task: Task, width: int = 128) -> None:
+    def __init__(self, in_features: int, task: Task, width: Width = 128) -> None:
         super().__init__(in_features, task)
         findings = len(task.findings)
         self.patch_head = nn.Linear(in_features, findings)

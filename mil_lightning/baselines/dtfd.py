@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from datamodules import Bag, Task
+from datamodules.ranges import Few, Width
 from mil_lightning.aggregator import Aggregator, Output
 from mil_lightning.layers import Attention, dense_layers
 
@@ -26,9 +27,9 @@ class Dtfd(Aggregator):
         self,
         in_features: int,
         task: Task,
-        pseudo_bags: int = 4,
+        pseudo_bags: Few = 4,
         distil: Literal["pooled", "max", "max_min"] = "pooled",
-        width: int = 512,
+        width: Width = 512,
     ) -> None:
         super().__init__(in_features, task)
         self.pseudo_bags, self.distil = pseudo_bags, distil

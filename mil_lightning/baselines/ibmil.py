@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from datamodules import Bag, BagData, Task, UserError
 from datamodules.bag import join
+from datamodules.ranges import Few
 from mil_lightning.aggregator import Aggregator, AggregatorFactory, Output
 from mil_lightning.baselines.abmil import Abmil
 from mil_lightning.module import Mil, Stage
@@ -25,7 +26,7 @@ class Deconfounded(Aggregator):
 
     confounders: Tensor
 
-    def __init__(self, in_features: int, task: Task, base: AggregatorFactory = Abmil, confounders: int = 8) -> None:
+    def __init__(self, in_features: int, task: Task, base: AggregatorFactory = Abmil, confounders: Few = 8) -> None:
         super().__init__(in_features, task)
         self.base = base(in_features, task)
         self.score_kind = self.base.score_kind
@@ -70,7 +71,7 @@ class Ibmil(Mil):
     def __init__(
         self,
         aggregator: AggregatorFactory = lambda width, task: Abmil(width, task, gated=False),
-        confounders: int = 8,
+        confounders: Few = 8,
         **kwargs: Any,
     ) -> None:
         super().__init__(lambda width, task: Deconfounded(width, task, aggregator, confounders), **kwargs)

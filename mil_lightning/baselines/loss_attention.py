@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from datamodules import Bag, Task
+from datamodules.ranges import DropoutRate, NotNegative, Width
 from mil_lightning.aggregator import Aggregator, Output
 from mil_lightning.layers import dense_layers
 
@@ -22,9 +23,9 @@ class LossAttention(Aggregator):
         self,
         in_features: int,
         task: Task,
-        widths: list[int] | None = None,
-        dropout: float = 0.0,
-        patch_weight: float = 0.1,
+        widths: list[Width] | None = None,
+        dropout: DropoutRate = 0.0,
+        patch_weight: NotNegative = 0.1,
     ) -> None:
         super().__init__(in_features, task)
         widths = widths or [500]

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from datamodules import Bag, Task
+from datamodules.ranges import Count, DropoutRate, Width
 from mil_lightning.aggregator import Aggregator, Output
 from mil_lightning.layers import Dropout, dense_layers
 
@@ -50,7 +51,9 @@ class Rtfm(Aggregator):
         dropout: On the features, in the head, and on the magnitudes.
     """
 
-    def __init__(self, in_features: int, task: Task, k: int = 3, segments: int = 32, dropout: float = 0.7) -> None:
+    def __init__(
+        self, in_features: int, task: Task, k: Count = 3, segments: Width = 32, dropout: DropoutRate = 0.7
+    ) -> None:
         super().__init__(in_features, task)
         self.k, self.segments = k, segments
         self.temporal = Temporal(in_features)

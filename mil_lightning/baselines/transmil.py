@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from datamodules import Bag, Task
 from datamodules.features.precision import fused_attention_is_slow
+from datamodules.ranges import DropoutRate, Few, Width
 from mil_lightning.aggregator import Aggregator, Output
 from mil_lightning.layers import Dropout, dense_layers
 
@@ -87,7 +88,7 @@ class TransMil(Aggregator):
     score_kind = "attention"
 
     def __init__(
-        self, in_features: int, task: Task, width: int = 512, landmarks: int = 256, dropout: float = 0.1
+        self, in_features: int, task: Task, width: Width = 512, landmarks: Few = 256, dropout: DropoutRate = 0.1
     ) -> None:
         super().__init__(in_features, task)
         self.embed = dense_layers(in_features, [width], 0)

@@ -21,6 +21,7 @@ def check(experiment: Names, overrides: Mapping[str, Any] | None = None, argumen
     """Validates everything that `run` does, and looks closely at a few slides."""
     for each in load_experiments(experiment, overrides, arguments):
         study = Study(each, labelled_only=not each.pretrains)
+        study.check_settings()
         if not each.pretrains:
             print(study.describe(study.folds()), flush=True)
             study.check_outlines()

@@ -9,8 +9,8 @@ import numpy as np
 
 from datamodules import UserError
 from datamodules.files import write_bytes, write_csv
-from mil_lightning.evaluation.auroc import interval
-from mil_lightning.evaluation.comparison import Method, find_methods, p_value
+from mil_lightning.evaluation.comparison import Method, find_methods, group_by_test
+from mil_lightning.evaluation.intervals import difference
 from mil_lightning.process import command
 from mil_lightning.report.charts import Charts
 from mil_lightning.report.page import render
@@ -23,7 +23,7 @@ _LATEX |= {character: f"\\{character}" for character in "&%$#_{}"}
 
 @command()
 def compare(runs: Sequence[str | Path], output: str | Path, against: str | Path | None = None) -> list[Row]:
-    """Writes one table over finished runs as Markdown, CSV, LaTeX and a page, and returns its rows.
+    """Writes a table for each set of test slides as Markdown, CSV, LaTeX and a page, and returns their rows.
 
     Args:
         runs: Run folders, or folders that hold them. The seeds of an experiment are one row.
@@ -38,33 +38,41 @@ def compare(runs: Sequence[str | Path], output: str | Path, against: str | Path 
         methods = [reference, *(method for method in methods if method is not reference)]
     if not methods:
         raise UserError("None of these runs has an AUROC.")
-    common = os.path.commonpath([method.folder.parent for method in methods])
-    rows = [_row(method.folder.relative_to(common).as_posix(), method, reference) for method in methods]
-    table = [list(_as_text(rows[0])), *(list(_as_text(row).values()) for row in rows)]
+    groups = group_by_test(methods)
+    if reference is not None and len(groups[0]) == 1 < len(groups):
+        raise UserError(f"{against} cannot be paired with any other run: their test slides, patients or labels differ.")
+    common, charts = os.path.commonpath([method.folder.parent for method in methods]), Charts()
+    rows: list[Row] = []
+    tables: dict[str, list[list[str]]] = {}
+    for number, group in enumerate(groups, 1):
+        paired = reference if reference in group else None
+        own = [_row(each.folder.relative_to(common).as_posix(), each, paired) | {"table": number} for each in group]
+        heading = (f"Table {number}: " if len(groups) > 1 else "") + group[0].describe_test()
+        tables[heading] = [list(_as_text(own[0])), *(list(_as_text(row).values()) for row in own)]
+        bars = [(row["run"], row["slide_auroc"], row["slide_low"], row["slide_high"]) for row in own]
+        charts.intervals(heading, bars)
+        rows += own
     folder = Path(output).expanduser()
-    write_csv(folder / "comparison.csv", list(rows[0]), [list(row.values()) for row in rows])
-    write_bytes(folder / "comparison.md", _markdown(table).encode())
-    write_bytes(folder / "comparison.tex", _latex(table).encode())
-    charts = Charts()
-    charts.intervals([(row["run"], row["slide_auroc"], row["slide_low"], row["slide_high"]) for row in rows])
-    shared = all(method.test_set == methods[0].test_set for method in methods)
-    render("comparison.html", folder / "comparison.html", charts, title="Comparison", table=table, shared=shared)
-    print(f"{_markdown(table)}\nComparison: {(folder / 'comparison.html').absolute()}")
+    write_csv(folder / "comparison.csv", list(rows[0]), [list(map(row.get, rows[0])) for row in rows])
+    markdown = "\n".join(_markdown(*each) for each in tables.items())
+    write_bytes(folder / "comparison.md", markdown.encode())
+    write_bytes(folder / "comparison.tex", "\n".join(_latex(*each) for each in tables.items()).encode())
+    render("comparison.html", folder / "comparison.html", charts, title="Comparison", tables=tables)
+    print(f"{markdown}\nComparison: {(folder / 'comparison.html').absolute()}")
     return rows
 
 
 def _row(name: str, method: Method, reference: Method | None) -> Row:
     row: Row = {"run": name, "seeds": len(method.runs), "slides": len(method.test_set)}
+    row["patients"] = len({each[1] for each in method.test_set}) if method.runs[0].metrics["patients_named"] else None
     for level in ("slide", "patient", "patch"):
         values = method.values(level)
         row[f"{level}_auroc"] = float(np.mean(values)) if values else None
         row[f"{level}_sd"] = float(np.std(values, ddof=1)) if len(values) > 1 else None
-    row["slide_low"], row["slide_high"] = interval(method.resampled) or (None, None)
+    row["slide_low"], row["slide_high"] = method.estimate.interval() or (None, None)
     if reference is not None:
-        row |= dict.fromkeys(("difference", "difference_low", "difference_high", "p"))
-        if method is not reference and (bounds := interval(differences := method.minus(reference))):
-            row["difference"] = float(np.mean(method.values("slide")) - np.mean(reference.values("slide")))
-            row["difference_low"], row["difference_high"], row["p"] = *bounds, p_value(differences)
+        tested = None if method is reference else difference(method.estimate, reference.estimate)
+        row |= zip(("difference", "difference_low", "difference_high", "p"), tested or [None] * 4, strict=True)
     return row
 
 
@@ -78,7 +86,10 @@ def _as_text(row: Row) -> dict[str, str]:
         return "n/a" if low is None else f"{low:{sign}.3f} to {high:{sign}.3f}"
 
     text = {"Run": str(row["run"]), "Seeds": str(row["seeds"]), "Slides": str(row["slides"])}
-    text |= {"Slide AUROC": mean("slide"), "95% interval": bounds("slide"), "Patch AUROC": mean("patch")}
+    text |= {"Slide AUROC": mean("slide"), "95% interval": bounds("slide")}
+    if row["patients"]:
+        text |= {"Patients": str(row["patients"]), "Patient AUROC": mean("patient")}
+    text["Patch AUROC"] = mean("patch")
     if "p" in row:
         tested = row["p"] is not None
         text["Difference"] = f"{row['difference']:+.3f} ({bounds('difference', '+')})" if tested else ""
@@ -86,14 +97,18 @@ def _as_text(row: Row) -> dict[str, str]:
     return text
 
 
-def _markdown(table: list[list[str]]) -> str:
-    # An underscore inside a word is no markup.
-    markup = re.compile(r"[\\|*`<>\[\]&~$]|(?<![^\W_])_|_(?![^\W_])")
-    lines = [f"| {' | '.join(markup.sub(lambda found: chr(92) + found[0], cell) for cell in row)} |" for row in table]
-    return "\n".join([lines[0], "|" + "---|" * len(table[0]), *lines[1:], ""])
+def _markdown(heading: str, table: list[list[str]]) -> str:
+    def escaped(text: str) -> str:
+        # An underscore inside a word is no markup.
+        return re.sub(r"[\\|*`<>\[\]&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
+
+    head, *body = (f"| {' | '.join(map(escaped, row))} |" for row in table)
+    return "\n".join([escaped(heading), "", head, "|" + "---|" * len(table[0]), *body, ""])
 
 
-def _latex(table: list[list[str]]) -> str:
-    head, *body = (" & ".join(cell.translate(str.maketrans(_LATEX)) for cell in row) + r" \\" for row in table)
+def _latex(heading: str, table: list[list[str]]) -> str:
+    escapes = str.maketrans(_LATEX)
+    head, *body = (" & ".join(cell.translate(escapes) for cell in row) + r" \\" for row in table)
     opening = r"\begin{tabular}{l" + "r" * (len(table[0]) - 1) + "}"
-    return "\n".join([opening, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}", ""])
+    lines = [heading.translate(escapes), "", opening, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"]
+    return "\n".join([*lines, ""])

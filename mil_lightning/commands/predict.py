@@ -1,5 +1,6 @@
 """`lightning predict`."""
 
+import argparse
 import json
 import shutil
 from collections.abc import Mapping, Sequence
@@ -11,18 +12,21 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from datamodules import Slide, Table, Task, UserError
+from datamodules import BagData, Slide, Table, Task, UserError
 from datamodules.cohorts.sheet import read_sheet
 from datamodules.errors import describe_skipped, listing
 from datamodules.feature_bags import NOTABLE_SCALE
-from datamodules.files import write_csv, write_json
+from datamodules.files import write_json
 from datamodules.task import means_negative
 from mil_lightning.ensemble import Ensemble, Verdict, carried_encoders
 from mil_lightning.evaluation.cases import Cases
 from mil_lightning.evaluation.held_out import HeldOut
+from mil_lightning.evaluation.metrics import Evaluation
 from mil_lightning.experiment import Experiment, Names, as_arguments
 from mil_lightning.locks import locked
+from mil_lightning.module import Mil
 from mil_lightning.parsing import parse
+from mil_lightning.prediction_table import write_predictions
 from mil_lightning.process import command
 from mil_lightning.report.page import write_report
 from mil_lightning.report.qupath import write_qupath
@@ -30,6 +34,7 @@ from mil_lightning.results import Results
 from mil_lightning.run_folder import FORMAT, RunFolder
 from mil_lightning.study import Study
 from mil_lightning.training.extract import fill_store
+from mil_lightning.trust import require_trusted
 
 _SHEETS = (".csv", ".tsv", ".xlsx")
 
@@ -41,6 +46,7 @@ def predict(
     output: str | Path,
     overrides: Mapping[str, Any] | None = None,
     arguments: Sequence[str] = (),
+    trust_code: bool = False,
 ) -> Results:
     """Applies a finished run to slides, and scores it on those that have labels and that it has not seen.
 
@@ -50,6 +56,7 @@ def predict(
         output: The folder for predictions, heatmaps and the report.
         overrides: Settings by dotted key, such as `{"cohort.mpp": 0.25}`.
         arguments: The same as on the command line.
+        trust_code: Lets the run import classes from outside this product, torch and timm, and so run their code.
     """
     source, folder = RunFolder(Path(run).expanduser()), RunFolder(Path(output).expanduser())
     title = source.read_record()["name"]
@@ -58,9 +65,16 @@ def predict(
             f"{source.path} is a pretraining run, which predicts nothing. List its encoder in an experiment."
         )
     given = [Path(path).expanduser() for path in ([slides] if isinstance(slides, str | Path) else slides)]
-    experiment = _experiment(source, given, folder.path, [*arguments, *as_arguments(overrides)])
+    switches = argparse.ArgumentParser("lightning predict", add_help=False, allow_abbrev=False)
+    switches.add_argument("--trust_code", type=str.lower, choices=["true", "false"], default=str(trust_code))
+    switched, arguments = switches.parse_known_args([*arguments, *as_arguments(overrides)])
+    if switched.trust_code != "true":
+        stored = source.read_config()
+        for key, hint in (("data", BagData), ("model", Mil), ("evaluation", Evaluation)):
+            require_trusted(source.config, key, stored[key], hint)
+    experiment = _experiment(source, given, folder.path, arguments)
     study = Study(experiment, labelled_only=False)
-    ensemble = Ensemble(source, experiment, study.data)
+    ensemble = Ensemble(source, study)
     study.task = task = ensemble.task
     study.identified = [replace(slide, labels=_known_labels(slide, task)) for slide in study.identified]
     _match_scale(study, trained.get("native_mpp"))
@@ -112,7 +126,7 @@ def _experiment(run: RunFolder, given: list[Path], output: Path, arguments: list
         data["features"] = places
     else:
         data["encoders"] = carried_encoders(run, data["encoders"] or [None])
-        if not Path(data["store"]).expanduser().is_dir():
+        if not (Path(data["store"]).expanduser() / "store.json").exists():
             data["store"] = str(output / "store")
     cohort: dict[str, Any] = {"class_path": "datamodules.SlideFiles"}
     cohort["init_args"] = {"paths": places, "are_features": imported}
@@ -120,10 +134,11 @@ def _experiment(run: RunFolder, given: list[Path], output: Path, arguments: list
         cohort = {"class_path": f"{__name__}.NewSlides"}
         cohort["init_args"] = {"root": str(sheets[0].parent), "labels": str(sheets[0]), "slides": places}
         cohort["init_args"]["columns"] = _columns_in(sheets[0], settings["cohort"].get("init_args", {}).get("columns"))
+        cohort["init_args"]["missing"] = settings["cohort"].get("init_args", {}).get("missing")
     kept = {key: settings[key] for key in ("data", "model", "evaluation")}
     trainer = {"precision": settings["trainer"].get("precision")}
     kept |= {"cohort": cohort, "trainer": trainer, "output": str(output)}
-    return Experiment(str(run.config), parse(str(run.config), json.dumps(kept), arguments))
+    return Experiment(str(run.config), parse(str(run.config), json.dumps(kept), arguments, trained=True))
 
 
 def _columns_in(sheet: Path, mapped: dict[str, str] | None) -> dict[str, str]:
@@ -131,8 +146,9 @@ def _columns_in(sheet: Path, mapped: dict[str, str] | None) -> dict[str, str]:
     found = {}
     for key, name in (mapped or {}).items():
         with suppress(UserError):
-            read_sheet(sheet, [name])
-            found[key] = name
+            if name not in (key, None):
+                read_sheet(sheet, [name])
+                found[key] = name
     return found
 
 
@@ -181,22 +197,14 @@ def _write_results(study: Study, folder: RunFolder, verdicts: list[Verdict], tit
         for level in ("slide", "patient")
     }
     cases.thresholds = thresholds["slide"]
+    cases.folds = np.array(["|".join(member.name for member in verdict.members) for verdict in verdicts])
     scored = [replace(slide, labels=()) if verdict.in_training else slide for slide, verdict in pairs]
     labelled = np.array([bool(slide.labels) for slide in scored])
     patients = replace(cases, thresholds=thresholds["patient"])[labelled].by_patient(task, evaluation.patient_pooling)
     held_out = HeldOut(task, scored, cases, patients, folder, study.data)
-    columns: dict[str, list[Any]] = {
-        "slide_id": [slide.slide_id for slide in slides],
-        "patient_id": [slide.patient_id for slide in slides],
-        "center": [slide.center for slide in slides],
-        "fold": ["|".join(member.name for member in verdict.members) for verdict in verdicts],
-        "label": [slide.label for slide in slides],
-        **{f"p_{name}": values for name, values in zip(task.classes, cases.probabilities.T.tolist(), strict=True)},
-        "call": cases.calls(task),
-        "disagreement": [verdict.disagreement for verdict in verdicts],
-        "in_training": [verdict.in_training for verdict in verdicts],
-    }
-    write_csv(folder.path / "predictions.csv", list(columns), zip(*columns.values(), strict=True))
+    disagreement = [verdict.disagreement for verdict in verdicts]
+    more: dict[str, list] = {"disagreement": disagreement, "in_training": [verdict.in_training for verdict in verdicts]}
+    write_predictions(folder.path, slides, cases, task, more)
     folder.save_skipped(study.skipped)
     metrics = {"format": FORMAT, **held_out.metrics(evaluation), "skipped": study.skipped}
     methods = (
@@ -204,7 +212,7 @@ def _write_results(study: Study, folder: RunFolder, verdicts: list[Verdict], tit
         "its patient. Their probabilities, patch scores and validation thresholds were averaged. "
         f"{study.data.describe()}."
     )
-    write_report(held_out, metrics, f"Predictions of {title}", methods, study.notes, {}, columns["disagreement"])
+    write_report(held_out, metrics, f"Predictions of {title}", methods, study.notes, {}, disagreement)
     if study.experiment.settings.qupath:
         write_qupath(held_out)
     write_json(folder.metrics, metrics)

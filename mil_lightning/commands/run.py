@@ -69,6 +69,7 @@ def _run(experiment: Experiment) -> Generator[None, None, None]:
         if not work.is_complete():
             if resumed:
                 print(f"Resuming in {folder.path}.", flush=True)
+            study.check_settings()
             study.check_outlines()
             folder.metrics.unlink(missing_ok=True)
             fill_store(study)

@@ -1,4 +1,8 @@
-"""AUROC for many resamples of the patients at once. Where a class is missing it is NaN, never 0."""
+"""AUROC from the pairs of a positive and a negative case that one model scored.
+
+Each fold has a model of its own, with its own level of scores. A pair from two folds would compare those levels, and
+with unequal class shares that can put a model without any skill far from 0.5. Where no pair exists the AUROC is NaN.
+"""
 
 from collections.abc import Iterator
 
@@ -7,20 +11,35 @@ import numpy as np
 _RESAMPLES_AT_ONCE = 100
 
 
-def auroc_of_counts(positives: np.ndarray, negatives: np.ndarray) -> np.ndarray:
-    """From the count of each class at each distinct score, rising along the last axis. Ties count half."""
+def count_pairs(positives: np.ndarray, negatives: np.ndarray) -> np.ndarray:
+    """The pairs in the right order, and all pairs, stacked. Ties count half.
+
+    It takes the count of each class at each distinct score, rising along the last axis.
+    """
     below = negatives.cumsum(-1) - negatives / 2
+    return np.stack([(positives * below).sum(-1), positives.sum(-1) * negatives.sum(-1)])
+
+
+def share_in_order(pairs: np.ndarray) -> np.ndarray:
     with np.errstate(invalid="ignore"):
-        return (positives * below).sum(-1) / (positives.sum(-1) * negatives.sum(-1))
+        return pairs[0] / pairs[1]
 
 
-def auroc(scores: np.ndarray, truth: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
-    """One AUROC, or one for each row of `weights` (resamples × cases)."""
-    order = np.argsort(scores)
-    starts = np.unique(scores[order], return_index=True)[1]
-    weights = np.ones(len(scores)) if weights is None else weights[..., order]
-    positives = np.add.reduceat(weights * truth[order], starts, axis=-1)
-    return auroc_of_counts(positives, np.add.reduceat(weights, starts, axis=-1) - positives)
+def rows_of_each(folds: np.ndarray) -> list[np.ndarray]:
+    return [np.flatnonzero(folds == name) for name in np.unique(folds)]
+
+
+def auroc(
+    scores: np.ndarray, truth: np.ndarray, weights: np.ndarray | None = None, folds: np.ndarray | None = None
+) -> np.ndarray:
+    """One AUROC, or one for each row of `weights` (resamples × cases). Without `folds`, all cases are one fold."""
+    weights, pairs = np.ones(len(scores)) if weights is None else weights, []
+    for rows in [np.arange(len(scores))] if folds is None else rows_of_each(folds):
+        order = rows[np.argsort(scores[rows])]
+        starts, counts = np.unique(scores[order], return_index=True)[1], weights[..., order]
+        positives = np.add.reduceat(counts * truth[order], starts, axis=-1)
+        pairs.append(count_pairs(positives, np.add.reduceat(counts, starts, axis=-1) - positives))
+    return share_in_order(np.sum(pairs, 0))
 
 
 def resamples(patients: np.ndarray, count: int) -> Iterator[np.ndarray]:
@@ -30,12 +49,6 @@ def resamples(patients: np.ndarray, count: int) -> Iterator[np.ndarray]:
     for done in range(0, count, _RESAMPLES_AT_ONCE):
         draws = rng.multinomial(len(names), np.full(len(names), 1 / len(names)), min(_RESAMPLES_AT_ONCE, count - done))
         yield draws[:, patient].astype(np.float64)
-
-
-def interval(values: np.ndarray) -> list[float] | None:
-    """The central 95% of the resamples in which the value is defined."""
-    defined = values[~np.isnan(values)]
-    return np.percentile(defined, [2.5, 97.5]).tolist() if len(defined) else None
 
 
 def number(value: float | np.floating | np.ndarray) -> float | None:

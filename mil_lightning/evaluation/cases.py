@@ -5,8 +5,12 @@ from dataclasses import dataclass, fields
 from itertools import compress
 
 import numpy as np
+from scipy.special import logit
 
 from datamodules import Slide, Task
+
+# In logits: a threshold this far from 0.5 must call one more case of the rarer class right.
+THRESHOLD_REACH = 0.5
 
 
 @dataclass
@@ -43,15 +47,22 @@ class Cases:
     def __getitem__(self, rows: np.ndarray) -> "Cases":
         return Cases(*(getattr(self, column.name)[rows] for column in fields(self)))
 
+    def columns(self, task: Task) -> list[tuple[str, np.ndarray, np.ndarray]]:
+        """Each scored class's name, probabilities and truth."""
+        return [(task.classes[c], self.probabilities[:, c], self.truth[:, c]) for c in task.scored]
+
     def by_patient(self, task: Task, pooling: str) -> "Cases":
         """A patient has each finding that any slide has. One with two exclusive findings is left out.
 
-        Of two classes without a negative one, the finding is the class that is reported as positive.
+        Of two classes without a negative one, the finding is the class that is reported as positive. A patient
+        whom several folds' models tested has a row for each.
         """
         if not len(self):
             return self
-        ordered = self[np.argsort(self.patients, kind="stable")]
-        _, starts, counts = np.unique(ordered.patients, return_index=True, return_counts=True)
+        ordered = self[np.lexsort((self.folds, self.patients))]
+        keys = np.stack([ordered.patients, ordered.folds])
+        starts = np.flatnonzero(np.r_[True, (keys[:, 1:] != keys[:, :-1]).any(0)])
+        counts = np.diff(starts, append=len(ordered))
         patients = ordered[starts]
         patients.truth = np.maximum.reduceat(ordered.truth, starts)
         patients.thresholds = np.add.reduceat(ordered.thresholds, starts) / counts[:, None]
@@ -81,16 +92,16 @@ class Cases:
     def calls(self, task: Task) -> list[str]:
         return ["|".join(compress(task.classes, called)) or "none" for called in self.decisions(task)]
 
-    def best_thresholds(self) -> np.ndarray:
-        """Per class, the cut with the highest sensitivity plus specificity, halfway between two cases.
+    def best_thresholds(self, reach: float = THRESHOLD_REACH) -> np.ndarray:
+        """Per class, the cut with the highest sensitivity plus specificity, less a price for leaving 0.5.
 
-        Of equal cuts it takes the one nearest 0.5, which is also the answer where a class is missing.
+        The price is counted in cases. So a few cases leave the threshold near 0.5, and many decide it alone.
         """
         best = []
         for scores, truth in zip(self.probabilities.T, self.truth.T.astype(bool), strict=True):
             distinct = np.unique(scores)
             cuts = np.append((distinct[1:] + distinct[:-1]) / 2, 0.5)
             missed, cleared = (np.searchsorted(np.sort(scores[rows]), cuts) for rows in (truth, ~truth))
-            youden = cleared * truth.sum() - missed * (~truth).sum()
-            best.append(min(cuts[youden == youden.max()], key=lambda cut: abs(cut - 0.5)))
+            gain = (cleared * truth.sum() - missed * (~truth).sum()) / max(truth.sum(), (~truth).sum(), 1)
+            best.append(cuts[np.argmax(gain - (logit(cuts) / reach) ** 2)])
         return np.array(best)

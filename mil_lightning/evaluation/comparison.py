@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
 from datamodules import Task, UserError
 from datamodules.errors import listing
-from mil_lightning.evaluation.auroc import auroc, resamples
+from datamodules.files import digest
+from mil_lightning.evaluation.intervals import Estimate
+from mil_lightning.evaluation.metrics import class_estimates
 from mil_lightning.experiment import differences
+from mil_lightning.prediction_table import as_cases
 from mil_lightning.results import Results
 from mil_lightning.run_folder import RunFolder
 
@@ -28,7 +29,7 @@ class Method:
     def __post_init__(self) -> None:
         configs = [files.read_config() for run in self.runs if (files := RunFolder(run.folder)).config.exists()]
         for other in configs[1:]:
-            if changes := differences(configs[0], other, {"seed_everything", "batch_size"}):
+            if changes := differences(configs[0], other, {"seed_everything", "data.batch_size"}):
                 raise UserError(f"The seeds in {self.folder} are not one experiment. What differs: {listing(changes)}.")
 
     def values(self, level: str) -> list[float]:
@@ -45,27 +46,42 @@ class Method:
         return sets[0]
 
     @cached_property
-    def resampled(self) -> np.ndarray:
-        """The slide AUROC, averaged over seeds, in each resample. Equal test sets get equal resamples."""
-        patients = np.array([patient for _, patient, _ in self.test_set])
-        columns = []
+    def estimate(self) -> Estimate:
+        """The slide AUROC, averaged over seeds. Equal test sets get equal resamples."""
+        parts = []
         for run in self.runs:
             task = Task.from_dict(run.metrics["task"])
-            table = run.scored_predictions.sort_values(["slide_id", "fold"])
-            truth = np.array([task.target(label.split("|")) for label in table.label])
-            columns += [(table[f"p_{task.classes[c]}"].to_numpy(), truth[:, c]) for c in task.scored]
-        return np.concatenate(
-            [np.mean([auroc(*column, weights) for column in columns], 0) for weights in resamples(patients, _RESAMPLES)]
-        )
+            parts += class_estimates(as_cases(run.scored_predictions, task), task, _RESAMPLES)
+        return Estimate.mean(parts)
 
-    def minus(self, other: "Method") -> np.ndarray:
-        if self.test_set != other.test_set:
-            apart = sorted({row[0] for row in set(self.test_set) ^ set(other.test_set)})
-            raise UserError(
-                f"{self.folder} and {other.folder} cannot be paired: their test slides, patients or labels differ "
-                f"({listing(apart) or 'in how often they are tested'})."
-            )
-        return self.resampled - other.resampled
+    @cached_property
+    def sources(self) -> set[str]:
+        """What tells its cohort from another with the same ids and labels: its files, and where its sheet is."""
+        files = RunFolder(self.runs[0].folder)
+        if not files.record.exists():
+            return {digest(files.predicted_sources()[1:])}
+        cohort = files.read_config()["cohort"].get("init_args", {})
+        place = [cohort.get(key) for key in ("root", "labels", "cohorts")]
+        return {files.read_record()["inputs"]["slide files"], digest(place)}
+
+    def shares_test_with(self, other: "Method") -> bool:
+        return self.test_set == other.test_set and not self.sources.isdisjoint(other.sources)
+
+    def describe_test(self) -> str:
+        metrics, names = self.runs[0].metrics, sorted({row[0] for row in self.test_set})
+        counts = ", ".join(f"{count} {name}" for name, count in metrics["slide"]["counts"].items())
+        return f"{len(self.test_set):,} test slides ({counts}): {listing(names, 2)}"
+
+
+def group_by_test(methods: Sequence[Method]) -> list[list[Method]]:
+    """Only runs on the same slides with the same labels belong in one table."""
+    groups: list[list[Method]] = []
+    for method in methods:
+        if group := next((group for group in groups if any(map(method.shares_test_with, group))), None):
+            group.append(method)
+        else:
+            groups.append([method])
+    return groups
 
 
 def find_methods(folders: Sequence[str | Path]) -> list[Method]:
@@ -79,9 +95,3 @@ def find_methods(folders: Sequence[str | Path]) -> list[Method]:
                 is_seed = run.folder != folder and run.folder.name.startswith("seed_")
                 runs[run.folder.parent if is_seed else run.folder][run.folder] = run
     return [Method(folder, list(seeds.values())) for folder, seeds in runs.items()]
-
-
-def p_value(resampled: np.ndarray) -> float:
-    """Two-sided: how often resampling puts the difference on the other side of zero."""
-    defined = resampled[~np.isnan(resampled)]
-    return min(1.0, 2 * (1 + min((defined <= 0).sum(), (defined >= 0).sum())) / (1 + len(defined)))

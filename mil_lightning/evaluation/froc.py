@@ -64,17 +64,24 @@ def _major_axis(component: np.ndarray) -> float:
     return 4 * np.sqrt(np.linalg.eigvalsh(np.cov(np.nonzero(component), bias=True))[-1])
 
 
-def froc(slides: Sequence[Detections]) -> dict[str, Any] | None:
-    """The mean sensitivity at six rates of false positives per slide, read off the curve by linear interpolation."""
-    if not any(len(slide.lesions) for slide in slides):
+def froc(*folds: Sequence[Detections]) -> dict[str, Any] | None:
+    """The mean sensitivity at six rates of false positives per slide. Each fold's model has a curve of its own."""
+    lesions = [sum(len(slide.lesions) for slide in slides) for slides in folds]
+    if not any(lesions):
         return None
+    found = sum(_lesions_found(slides) for slides, count in zip(folds, lesions, strict=True) if count)
+    sensitivities = np.divide(found, sum(lesions))
+    return {
+        "score": float(sensitivities.mean()),
+        "lesions": sum(lesions),
+        "sensitivity": dict(zip(map(str, FALSE_POSITIVE_RATES), sensitivities.tolist(), strict=True)),
+    }
+
+
+def _lesions_found(slides: Sequence[Detections]) -> np.ndarray:
+    """At each rate, read off the curve by linear interpolation."""
     lesions = np.sort(np.concatenate([slide.lesions for slide in slides]))
     false = np.sort(np.concatenate([slide.false_positives for slide in slides]))
     thresholds = np.unique(np.concatenate([lesions[np.isfinite(lesions)], false, [np.inf]]))[::-1]
     rates, found = (len(side) - np.searchsorted(side, thresholds) for side in (false, lesions))
-    sensitivities = np.interp(FALSE_POSITIVE_RATES, rates / len(slides), found / len(lesions))
-    return {
-        "score": float(sensitivities.mean()),
-        "lesions": len(lesions),
-        "sensitivity": dict(zip(map(str, FALSE_POSITIVE_RATES), sensitivities.tolist(), strict=True)),
-    }
+    return np.interp(FALSE_POSITIVE_RATES, rates / len(slides), found)

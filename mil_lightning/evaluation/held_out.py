@@ -1,5 +1,6 @@
 """All metrics of a run, computed once from its gathered predictions."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import numpy as np
 
 from datamodules import BagData, Slide, Task
 from datamodules.cohorts.cohort import patients_named
+from datamodules.errors import listing
 from datamodules.splits import Fold
 from datamodules.task import natural_order
 from mil_lightning.evaluation.auroc import auroc, number
@@ -22,20 +24,19 @@ _AVERAGED = ("auroc", "prauc", "sensitivity", "specificity", "balanced_accuracy"
 
 
 def held_out_cases(
-    folds: Sequence[Fold], results: Mapping[str, FoldResult], task: Task, evaluation: Evaluation
+    folds: Sequence[Fold], results: Mapping[str, FoldResult], task: Task, evaluation: Evaluation, reach: float
 ) -> tuple[Cases, Cases, dict[str, Any]]:
     """The test slides, the test patients, and by fold and level the thresholds that validation chose for them."""
     parts: dict[str, list[Cases]] = {"slide": [], "patient": []}
     thresholds: dict[str, Any] = {fold.name: {} for fold in folds}
-    thresholded = [] if task.kind == "multiclass" else task.scored
     for fold in folds:
         slides = Cases.of(fold.val, results[fold.name].val, task, fold.name)
         # The run's negative class is agreed between the folds, and so rests on this one's test slides too.
         own = task.with_negative(results[fold.name].task(task).negative)
         for level, validation in (("slide", slides), ("patient", slides.by_patient(own, evaluation.patient_pooling))):
             parts[level].append(test := Cases.of(fold.test, results[fold.name].test, task, fold.name))
-            test.thresholds[:] = best = validation.best_thresholds()
-            thresholds[fold.name][level] = {task.classes[index]: float(best[index]) for index in thresholded}
+            test.thresholds[:] = best = validation.best_thresholds(reach)
+            thresholds[fold.name][level] = {task.classes[index]: float(best[index]) for index in task.thresholded}
     patients = Cases.concatenate(parts["patient"]).by_patient(task, evaluation.patient_pooling)
     return Cases.concatenate(parts["slide"]), patients, thresholds
 
@@ -87,6 +88,7 @@ class HeldOut:
         sources = {"center": cases.centers, "scanner": np.array([slide.scanner for slide in slides])}
         return (
             metrics
+            | {"notes": _left_out(overall["slide"]["one_class_folds"], cases) if len(folds) > 1 else []}
             | overall
             | {
                 "froc": self._froc(outlined[0], evaluation) if len(outlined) == 1 and task.kind == "binary" else None,
@@ -101,21 +103,31 @@ class HeldOut:
 
     def _froc(self, lesion: int, evaluation: Evaluation) -> dict[str, Any] | None:
         """Over the slides without the outlined class, and those whose outlines are complete."""
-        detections = []
+        detections = defaultdict(list)
         for row, slide in enumerate(self.slides):
             known = slide.outlines.complete if slide.outlines else self.task.classes[lesion] not in slide.labels
             if slide.labels and known and (grid := self.data.grid(slide)) and (mpp := evaluation.froc_mpp or grid.mpp):
                 tumour = slide.outlines.regions(self.task, slide.labels)[lesion] if slide.outlines else None
                 patches = self.patches(row)
-                detections.append(match(*peaks(comparable(patches.scores, patches.kind)[:, lesion], grid), tumour, mpp))
-        return froc(detections)
+                detections[self.cases.folds[row]].append(
+                    match(*peaks(comparable(patches.scores, patches.kind)[:, lesion], grid), tumour, mpp)
+                )
+        return froc(*detections.values())
 
     def _labelled_patches(self, row: int, scored: list[int]) -> LabelledPatches | None:
         slide = self.slides[row]
         if not scored or (truth := self.data.patch_labels(slide, self.task)) is None:
             return None
         patches = self.patches(row)
-        return LabelledPatches.of(slide.patient_id, patches.scores, patches.kind, truth, scored)
+        return LabelledPatches.of(slide.patient_id, patches.scores, patches.kind, truth, scored, self.cases.folds[row])
+
+
+def _left_out(one_class_folds: Mapping[str, list[str]], cases: Cases) -> list[str]:
+    return [
+        f"The AUROC and PRAUC of {name} leave out the {np.isin(cases.folds, folds).sum()} slide(s) of fold "
+        f"{listing(folds)}, where all have that class or none has. Only slides that one model scored can be ranked."
+        for name, folds in one_class_folds.items()
+    ]
 
 
 def _spread(groups: dict[str, Any]) -> dict[str, Any]:

@@ -1,14 +1,16 @@
 """The metrics of a set of slides or patients."""
 
-import re
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
 from datamodules import Task
-from mil_lightning.evaluation.auroc import auroc, interval, number, resamples
+from datamodules.ranges import Positive, Range
+from mil_lightning.evaluation.auroc import auroc, number, resamples, rows_of_each
 from mil_lightning.evaluation.cases import Cases
+from mil_lightning.evaluation.curves import prauc
+from mil_lightning.evaluation.intervals import Estimate, count_cases
 
 _CALIBRATION_BINS = 10
 _SMALLEST_PROBABILITY = 1e-15
@@ -25,13 +27,56 @@ class Evaluation:
     """
 
     patient_pooling: Literal["mean", "max"] = "mean"
-    resamples: int = 2000
-    froc_mpp: float | None = None
+    resamples: Annotated[int, Range(0, 1_000_000)] = 2000
+    froc_mpp: Positive | None = None
 
 
 def class_aurocs(cases: Cases, task: Task, weights: np.ndarray | None = None) -> np.ndarray:
     """Each scored class against the rest, along the first axis."""
-    return np.array([auroc(cases.probabilities[:, c], cases.truth[:, c], weights) for c in task.scored])
+    return np.array([auroc(cases.probabilities[:, c], cases.truth[:, c], weights, cases.folds) for c in task.scored])
+
+
+def class_estimates(cases: Cases, task: Task, resample_count: int) -> list[Estimate]:
+    blocks = [class_aurocs(cases, task, weights) for weights in resamples(cases.patients, resample_count)]
+    resampled = np.hstack([np.empty((len(task.scored), 0)), *blocks])
+    return [
+        Estimate(value, draws, [count_cases(truth, 1 - truth, cases.patients, cases.folds)])
+        for value, draws, truth in zip(class_aurocs(cases, task), resampled, cases.truth.T[task.scored], strict=True)
+    ]
+
+
+def rank(cases: Cases, task: Task, resample_count: int) -> dict[str, Any]:
+    """The metrics that rest on the order of the scores. They compare only cases of one fold."""
+    estimates, columns = class_estimates(cases, task, resample_count), cases.columns(task)
+    classes = {
+        name: {
+            "auroc": estimate.value,
+            "pooled_auroc": auroc(scores, truth),
+            "prauc": prauc(scores, truth, cases.folds),
+        }
+        for (name, scores, truth), estimate in zip(columns, estimates, strict=True)
+    }
+    left_out = {
+        name: idle
+        for name, _, truth in columns
+        if (idle := [str(cases.folds[rows[0]]) for rows in rows_of_each(cases.folds) if not np.ptp(truth[rows])])
+    }
+    return _numbers(_means(classes)) | {
+        "auroc_ci": Estimate.mean(estimates).interval(),
+        "one_class_folds": left_out,
+        "classes": {
+            name: _numbers(values) | {"auroc_ci": estimate.interval()}
+            for (name, values), estimate in zip(classes.items(), estimates, strict=True)
+        },
+    }
+
+
+def _numbers(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: number(value) for name, value in values.items()}
+
+
+def _means(classes: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    return {key: np.mean([each[key] for each in classes.values()]) for key in next(iter(classes.values()))}
 
 
 def log_losses(cases: Cases, task: Task) -> np.ndarray:
@@ -44,17 +89,11 @@ def score(cases: Cases, task: Task, resample_count: int) -> dict[str, Any]:
     """Averages are over the scored classes, and undefined if one of them is missing."""
     if not len(cases):
         return {"n": 0, "auroc": None, "auroc_ci": None}
-    aurocs, called = class_aurocs(cases, task), cases.decisions(task)
-    blocks = [class_aurocs(cases, task, weights) for weights in resamples(cases.patients, resample_count)]
-    resampled = np.hstack([np.empty((len(aurocs), 0)), *blocks])
+    ranking, called = rank(cases, task, resample_count), cases.decisions(task)
     classes = {
-        task.classes[c]: {
-            "auroc": aurocs[row],
-            **_one_class(cases.probabilities[:, c], cases.truth[:, c], called[:, c]),
-        }
-        for row, c in enumerate(task.scored)
+        task.classes[c]: _one_class(cases.probabilities[:, c], cases.truth[:, c], called[:, c]) for c in task.scored
     }
-    means = {name: np.mean([values[name] for values in classes.values()]) for name in next(iter(classes.values()))}
+    means = _means(classes)
     losses = log_losses(cases, task)
     means["log_loss"] = losses.mean()
     if task.kind == "multilabel":
@@ -65,18 +104,15 @@ def score(cases: Cases, task: Task, resample_count: int) -> dict[str, Any]:
         means["balanced_accuracy"] = np.mean([_mean(called[rows, c]) for c, rows in enumerate(members)])
         means["weighted_log_loss"] = np.mean([_mean(losses[rows]) for rows in members])
     confusion = (cases.truth.T @ called).astype(int)
-    if task.kind == "multiclass" and all(re.fullmatch(r"\D*\d+", name) for name in task.classes):
-        means["quadratic_kappa"] = _quadratic_kappa(confusion)
+    if task.ranks:
+        means["quadratic_kappa"] = _quadratic_kappa(confusion[np.ix_(task.ranks, task.ranks)])
     return {
         "n": len(cases),
         "counts": dict(zip(task.classes, cases.truth.sum(0).astype(int).tolist(), strict=True)),
-        **{name: number(value) for name, value in means.items()},
-        "auroc_ci": interval(resampled.mean(0)),
+        **ranking,
+        **_numbers(means),
         "confusion": None if task.kind == "multilabel" else confusion.tolist(),
-        "classes": {
-            name: {key: number(value) for key, value in values.items()} | {"auroc_ci": interval(row)}
-            for (name, values), row in zip(classes.items(), resampled, strict=True)
-        },
+        "classes": {name: ranking["classes"][name] | _numbers(values) for name, values in classes.items()},
     }
 
 
@@ -89,11 +125,8 @@ def calibration(probabilities: np.ndarray, truth: np.ndarray) -> tuple[np.ndarra
 
 
 def _one_class(probabilities: np.ndarray, truth: np.ndarray, called: np.ndarray) -> dict[str, Any]:
-    from sklearn.metrics import average_precision_score
-
     counts, predicted, observed = calibration(probabilities, truth)
     return {
-        "prauc": average_precision_score(truth, probabilities) if 0 < truth.sum() < len(truth) else np.nan,
         "sensitivity": _mean(called[truth == 1]),
         "specificity": _mean(~called[truth == 0]),
         "brier": np.mean((probabilities - truth) ** 2),

@@ -1,4 +1,4 @@
-"""Patch AUROC, pooled over slides, for tens of millions of patches."""
+"""Patch AUROC over the slides of each fold, for tens of millions of patches."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from datamodules import Task
-from mil_lightning.evaluation.auroc import auroc_of_counts, interval, number, resamples
+from mil_lightning.evaluation.auroc import count_pairs, number, resamples, rows_of_each, share_in_order
+from mil_lightning.evaluation.intervals import Estimate, count_cases
 
 _BINS = 512
 
@@ -29,39 +30,50 @@ class LabelledPatches:
 
     patient: str
     by_class: dict[int, tuple[np.ndarray, np.ndarray]]
+    fold: str = ""
 
     @classmethod
-    def of(cls, patient: str, scores: np.ndarray, kind: str, truth: np.ndarray, scored: list[int]) -> "LabelledPatches":
+    def of(
+        cls, patient: str, scores: np.ndarray, kind: str, truth: np.ndarray, scored: list[int], fold: str = ""
+    ) -> "LabelledPatches":
         scores = comparable(scores, kind)
-        return cls(patient, {c: (scores[truth[:, c] == 1, c], scores[truth[:, c] == 0, c]) for c in scored})
+        by_class = {c: (scores[truth[:, c] == 1, c], scores[truth[:, c] == 0, c]) for c in scored}
+        return cls(patient, by_class, fold)
 
 
 def score_patches(slides: list[LabelledPatches], task: Task, resample_count: int) -> dict[str, Any]:
-    """The AUROC is exact. Its interval resamples patients' histograms of the scores."""
     if not slides:
         return {"auroc": None, "auroc_ci": None}
-    classes, aurocs, resampled = {}, [], []
-    for finding in slides[0].by_class:
-        pairs = [slide.by_class[finding] for slide in slides]
-        positives, negatives = (np.concatenate(side) for side in zip(*pairs, strict=True))
-        value, draws = np.nan, np.full(resample_count, np.nan)
+    estimates = {index: _estimate(slides, index, resample_count) for index in slides[0].by_class}
+    classes = {}
+    for index, estimate in estimates.items():
+        positive, negative = estimate.counts[0][:, :2].sum(0).tolist()
+        counts = {"positive": positive, "negative": negative}
+        classes[task.classes[index]] = {"auroc": number(estimate.value), "auroc_ci": estimate.interval(), **counts}
+    mean = Estimate.mean(list(estimates.values()))
+    return {"auroc": number(mean.value), "auroc_ci": mean.interval(), "classes": classes}
+
+
+def _estimate(slides: list[LabelledPatches], index: int, resample_count: int) -> Estimate:
+    """The AUROC is exact. Its resamples draw patients' histograms of the scores."""
+    patients, folds = np.array([slide.patient for slide in slides]), np.array([slide.fold for slide in slides])
+    pairs, histograms = np.zeros(2), []
+    for rows in rows_of_each(folds):
+        sides = list(zip(*(slides[row].by_class[index] for row in rows), strict=True))
+        positives, negatives = (np.sort(np.concatenate(side)) for side in sides)
         if len(positives) and len(negatives):
-            positives.sort()
-            negatives.sort()
-            beaten = sum(np.searchsorted(negatives, positives, side).sum() for side in ("left", "right"))  # type: ignore[call-overload]
-            value = beaten / 2 / len(positives) / len(negatives)
-        if resample_count and not np.isnan(value):
-            edges = np.unique(
-                [side[np.linspace(0, len(side) - 1, _BINS // 2, dtype=int)] for side in (positives, negatives)]
-            )
-            hits, others = (_histograms(side, edges) for side in zip(*pairs, strict=True))
-            blocks = resamples(np.array([slide.patient for slide in slides]), resample_count)
-            draws = np.concatenate([auroc_of_counts(weights @ hits, weights @ others) for weights in blocks])
-        aurocs.append(value)
-        resampled.append(draws)
-        counts = {"positive": len(positives), "negative": len(negatives)}
-        classes[task.classes[finding]] = {"auroc": number(value), "auroc_ci": interval(draws), **counts}
-    return {"auroc": number(np.mean(aurocs)), "auroc_ci": interval(np.mean(resampled, 0)), "classes": classes}
+            beaten = np.searchsorted(negatives, positives, "left") + np.searchsorted(negatives, positives, "right")
+            pairs += beaten.sum() / 2, len(positives) * len(negatives)
+            edges = [side[np.linspace(0, len(side) - 1, _BINS // 2, dtype=int)] for side in (positives, negatives)]
+            if resample_count:
+                histograms.append((rows, *(_histograms(side, np.unique(edges)) for side in sides)))
+    blocks = [
+        sum(count_pairs(weights[:, rows] @ hits, weights[:, rows] @ others) for rows, hits, others in histograms)
+        for weights in resamples(patients, resample_count if histograms else 0)
+    ]
+    draws = share_in_order(np.hstack(blocks)) if blocks else np.full(resample_count, np.nan)
+    hits, others = np.array([[len(side) for side in slide.by_class[index]] for slide in slides]).T
+    return Estimate(float(share_in_order(pairs)), draws, [count_cases(hits, others, patients, folds)])
 
 
 def _histograms(slides: tuple[np.ndarray, ...], edges: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from datamodules.patch_views import Transform
+from datamodules.ranges import FewOrZero, NotNegative, Pixels, Share, Width
 from mil_lightning.module import OptimizerFactory, cosine_decay
 from mil_lightning.pretrainer import Pretrainer, frozen_copy
 
@@ -34,13 +35,13 @@ class Dino(Pretrainer):
     def __init__(
         self,
         optimizer: OptimizerFactory = lambda parameters: torch.optim.AdamW(parameters, lr=5e-4, weight_decay=0.04),
-        warmup: float = 0.1,
-        prototypes: int = 65_536,
-        head_width: int = 2048,
-        local_views: int = 6,
-        local_size: int = 96,
-        momentum: float = 0.996,
-        final_weight_decay: float = 0.4,
+        warmup: Share = 0.1,
+        prototypes: Width = 65_536,
+        head_width: Width = 2048,
+        local_views: FewOrZero = 6,
+        local_size: Pixels = 96,
+        momentum: Share = 0.996,
+        final_weight_decay: NotNegative = 0.4,
         **kwargs: Any,
     ) -> None:
         super().__init__(optimizer, warmup=warmup, **kwargs)

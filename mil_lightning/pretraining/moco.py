@@ -10,6 +10,7 @@ from lightly.transforms import MoCoV2Transform
 from torch import Tensor, nn
 
 from datamodules.patch_views import Transform
+from datamodules.ranges import Count, Positive, Share
 from mil_lightning.module import OptimizerFactory
 from mil_lightning.pretrainer import Pretrainer, frozen_copy
 
@@ -30,9 +31,9 @@ class Moco(Pretrainer):
         optimizer: OptimizerFactory = lambda parameters: torch.optim.SGD(
             parameters, lr=0.03, momentum=0.9, weight_decay=1e-4
         ),
-        temperature: float = 0.2,
-        queue: int = 65_536,
-        momentum: float = 0.999,
+        temperature: Positive = 0.2,
+        queue: Count = 65_536,
+        momentum: Share = 0.999,
         **kwargs: Any,
     ) -> None:
         super().__init__(optimizer, **kwargs)

@@ -9,6 +9,7 @@ from lightly.transforms import SimCLRTransform
 from torch import Tensor
 
 from datamodules.patch_views import Transform
+from datamodules.ranges import Positive
 from mil_lightning.module import OptimizerFactory
 from mil_lightning.pretrainer import Pretrainer
 
@@ -23,7 +24,7 @@ class Simclr(Pretrainer):
     def __init__(
         self,
         optimizer: OptimizerFactory = lambda parameters: torch.optim.Adam(parameters, lr=1e-5, weight_decay=1e-5),
-        temperature: float = 0.5,
+        temperature: Positive = 0.5,
         **kwargs: Any,
     ) -> None:
         super().__init__(optimizer, **kwargs)

@@ -11,10 +11,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from sklearn.metrics import precision_recall_curve, roc_curve
 
 from datamodules import Task
 from mil_lightning.evaluation.cases import Cases
+from mil_lightning.evaluation.curves import named_curves, prauc, precision_recall, roc
 from mil_lightning.evaluation.metrics import calibration
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -51,21 +51,21 @@ class Charts:
         self.drawn[title] = svg.getvalue()
 
     def curves(self, cases: Cases, task: Task) -> None:
-        columns = [(task.classes[c], cases.truth[:, c], cases.probabilities[:, c]) for c in task.scored]
-        if not (columns := [column for column in columns if 0 < column[1].sum() < len(cases)]):
+        if not (columns := [column for column in cases.columns(task) if 0 < column[2].sum() < len(cases)]):
             return
-        with self.chart("ROC", xlabel="1 − specificity", ylabel="Sensitivity", **_UNIT) as axes:
-            _diagonal(axes)
-            for name, truth, probabilities in columns:
-                axes.plot(*roc_curve(truth, probabilities)[:2], label=name)
-        with self.chart("Precision and recall", xlabel="Recall", ylabel="Precision", **_UNIT) as axes:
-            for name, truth, probabilities in columns:
-                precision, recall, _ = precision_recall_curve(truth, probabilities, drop_intermediate=True)
-                (line,) = axes.plot(recall, precision, drawstyle="steps-post", label=name)
-                axes.axhline(truth.mean(), color=line.get_color(), linestyle=":", linewidth=0.8)
+        if lines := named_curves(roc, cases, task):
+            with self.chart("ROC", xlabel="1 − specificity", ylabel="Sensitivity", **_UNIT) as axes:
+                _diagonal(axes)
+                for name, line in lines.items():
+                    axes.plot(*line, label=name)
+            with self.chart("Precision and recall", xlabel="Recall", ylabel="Precision", **_UNIT) as axes:
+                for name, line in named_curves(precision_recall, cases, task).items():
+                    (drawn,) = axes.plot(*line, label=name)
+                    chance = prauc(np.zeros(len(cases)), cases.truth[:, task.classes.index(name)], cases.folds)
+                    axes.axhline(chance, color=drawn.get_color(), linestyle=":", linewidth=0.8)
         with self.chart("Calibration", xlabel="Predicted probability", ylabel="Observed share", **_UNIT) as axes:
             _diagonal(axes)
-            for (name, truth, probabilities), colour in zip(columns, cycle(COLOURS)):
+            for (name, probabilities, truth), colour in zip(columns, cycle(COLOURS)):
                 counts, predicted, observed = calibration(probabilities, truth)
                 axes.plot(predicted, observed, linewidth=0.8, label=name)
                 axes.scatter(predicted, observed, 8 + 150 * counts / counts.sum(), colour, clip_on=False)
@@ -78,11 +78,11 @@ class Charts:
                     values = np.array([epoch[key] for epoch in history], float)
                     axes.plot([epoch["epoch"] for epoch in history], values, marker=".", label=f"Fold {name}")
 
-    def intervals(self, rows: list[tuple[Any, ...]]) -> None:
+    def intervals(self, title: str, rows: list[tuple[Any, ...]]) -> None:
         """Each row is a name, a value and its two bounds."""
         names, *numbers = zip(*rows, strict=True)
         values, lows, highs = np.array(numbers, float)
-        with self.chart("Slide AUROC with its 95% interval", (6, 1 + 0.28 * len(rows)), xlabel="AUROC") as axes:
+        with self.chart(title, (6, 1 + 0.28 * len(rows)), xlabel="AUROC") as axes:
             axes.hlines(range(len(rows)), lows, highs)
             axes.scatter(values, range(len(rows)))
             axes.set_yticks(range(len(rows)), names)

@@ -37,9 +37,12 @@ def methods_paragraph(study: Study, folds: Sequence[Fold], metrics: Mapping[str,
         _fitted([fold["fitted"] for fold in metrics["folds"].values()]),
         f"{split}, and no {unit} was in more than one of training, validation and test.",
         _SELECTION[model.select],
-        "Thresholds maximise sensitivity plus specificity on validation." if task.kind != "multiclass" else "",
+        "Thresholds maximise sensitivity plus specificity on validation, shrunk towards 0.5."
+        if task.thresholded
+        else "",
         f"A patient's probability is the {evaluation['patient_pooling']} over the slides." if named else "",
-        f"Metrics were computed on the pooled test predictions, with 95% percentile intervals from "
+        "AUROC and PRAUC compare only test cases of the same fold." if len(folds) > 1 else "",
+        "Intervals are 95% score intervals, with Hanley and McNeil's variance scaled by "
         f"{evaluation['resamples']:,} bootstrap resamples of {unit}s (mil-lightning {version('mil-lightning')}).",
     ]
     return " ".join(filter(None, sentences))

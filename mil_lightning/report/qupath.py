@@ -6,7 +6,7 @@ import numpy as np
 import shapely
 
 from datamodules import Task
-from datamodules.files import write_json
+from datamodules.files import file_name, write_json
 from datamodules.slides.tiling import Grid
 from mil_lightning.evaluation.held_out import HeldOut
 from mil_lightning.evaluation.patches import comparable
@@ -23,7 +23,9 @@ def write_qupath(held_out: HeldOut) -> None:
             for part, features in (("patches", _tiles), ("regions", _regions)):
                 collection = {"type": "FeatureCollection", "features": features(grid, patches, held_out.task)}
                 write_json(
-                    held_out.folder.path / "qupath" / f"{slide.slide_id}.{part}.geojson", collection, indent=None
+                    held_out.folder.path / "qupath" / file_name(slide.slide_id, f".{part}.geojson"),
+                    collection,
+                    indent=None,
                 )
 
 

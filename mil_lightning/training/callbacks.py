@@ -1,6 +1,7 @@
 """Checkpoints and the progress bar."""
 
 import io
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,11 @@ def save_tensors(path: Path, content: Any) -> None:
     buffer = io.BytesIO()
     torch.save(content, buffer)
     write_bytes(path, buffer.getvalue())
+
+
+def is_checkpoint(path: Path) -> bool:
+    """torch writes a zip archive, whose index comes last. One that is cut short is trained again."""
+    return zipfile.is_zipfile(path)
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):

@@ -4,17 +4,20 @@ from functools import cached_property
 from typing import Any
 
 from datamodules import FeatureBags, UserError
-from datamodules.errors import listing
-from datamodules.files import digest, read_json, write_json
+from datamodules.errors import DamagedFile, listing
+from datamodules.files import digest, write_json
 from datamodules.splits import Fold
+from mil_lightning.evaluation.cases import THRESHOLD_REACH
 from mil_lightning.evaluation.held_out import HeldOut, held_out_cases
 from mil_lightning.evaluation.negative import agreed_task, describe_negative
+from mil_lightning.prediction_table import write_predictions
 from mil_lightning.report.methods import methods_paragraph
 from mil_lightning.report.qupath import write_qupath
 from mil_lightning.results import Results
 from mil_lightning.run_folder import FORMAT, FoldResult, RunFolder
 from mil_lightning.training.fold import train_fold
 from mil_lightning.training.work import Work
+from mil_lightning.upgrades import REACH_OF_FORMAT_1
 
 
 class CrossValidation(Work):
@@ -31,9 +34,14 @@ class CrossValidation(Work):
         return digest([self.study.inputs, self.study.outlines_digest, shown])
 
     def is_complete(self) -> bool:
+        """A file that has been cut or deleted since makes it incomplete, and is written again."""
         folder = self.folder
-        written = folder.report.exists() and folder.metrics.exists() and not self.pieces()
-        return written and read_json(folder.metrics)["scored"] == self._scored
+        try:
+            results = Results(folder.path)
+        except DamagedFile:
+            return False
+        whole = results.metrics.get("sizes", {}).items() <= folder.sizes().items() and folder.report.exists()
+        return whole and not self.pieces() and results.metrics["scored"] == self._scored
 
     def record(self) -> None:
         study, folder = self.study, self.folder
@@ -45,7 +53,7 @@ class CrossValidation(Work):
 
     def pieces(self) -> list[tuple]:
         study = self.study
-        return [(study.data, fold, study.task) for fold in study.folds() if not self.folder.is_finished(fold.name)]
+        return [(study.data, fold, study.task) for fold in study.folds() if not self.folder.is_finished(fold)]
 
     def finish(self, results: list[Any]) -> None:
         from mil_lightning.report.page import write_report
@@ -57,15 +65,15 @@ class CrossValidation(Work):
         negatives = {name: result.task(study.task).negative for name, result in fitted.items()}
         task = agreed_task(study.task, list(negatives.values()))
         slides = [slide for fold in folds for slide in fold.test]
-        cases, patients, thresholds = held_out_cases(folds, fitted, task, evaluation)
+        reach = REACH_OF_FORMAT_1 if folder.format == 1 else THRESHOLD_REACH
+        cases, patients, thresholds = held_out_cases(folds, fitted, task, evaluation, reach)
         held_out = HeldOut(task, slides, cases, patients, folder, study.data)
-        folder.save_predictions(
-            list(zip(slides, cases.folds.tolist(), cases.probabilities.tolist(), strict=True)), task
-        )
+        write_predictions(folder.path, slides, cases, task, with_calls=folder.format > 1)
         metrics = {"format": FORMAT, **held_out.metrics(evaluation), "skipped": study.skipped, "scored": self._scored}
         metrics["native_mpp"] = study.data.native_mpp(study.slides) if isinstance(study.data, FeatureBags) else None
         metrics["task"]["negative_description"] = describe_negative(study.task, list(negatives.values()))
         for name, result in fitted.items():
+            folder.save_history(name, result.history)
             metrics["folds"][name] |= {"epoch": result.epoch, "thresholds": thresholds[name]}
             metrics["folds"][name] |= {"negative": negatives[name], "fitted": result.fitted}
         write_report(
@@ -78,7 +86,7 @@ class CrossValidation(Work):
         )
         if study.experiment.settings.qupath:
             write_qupath(held_out)
-        write_json(folder.metrics, metrics)
+        write_json(folder.metrics, metrics | {"sizes": folder.sizes()})
         study.experiment.tracker(folder.path, "summary").finish_summary(Results(folder.path), cases, task)
 
 

@@ -13,7 +13,7 @@ from mil_lightning.evaluation.cases import Cases
 from mil_lightning.experiment import Experiment
 from mil_lightning.module import Mil, Stage
 from mil_lightning.run_folder import FoldResult, RunFolder, encoder_file
-from mil_lightning.training.callbacks import SaveEachEpoch, save_tensors
+from mil_lightning.training.callbacks import SaveEachEpoch, is_checkpoint, save_tensors
 from mil_lightning.training.ranks import gather
 from mil_lightning.training.trainer import fastest_precision, make_trainer
 from mil_lightning.training.validation import Validation, weights_of
@@ -28,7 +28,7 @@ def train_fold(experiment: Experiment, data: BagData, fold: Fold, task: Task) ->
     validation = Validation(data, task, experiment.tracker(home, f"fold {fold.name}"))
     for stage in model.stages(data):
         finished = home / f"{stage.name}-finished.ckpt"
-        if finished.exists():
+        if is_checkpoint(finished):
             validation.load_state_dict(torch.load(finished, weights_only=True))
         else:
             _fit(experiment, model, data, stage, validation, finished)
@@ -42,7 +42,7 @@ def train_fold(experiment: Experiment, data: BagData, fold: Fold, task: Task) ->
         if isinstance(data, PatchClips) and model.encoder is not None:
             for number, (origin, network) in enumerate(zip(data.trainable, model.encoder.networks, strict=True)):
                 export_encoder(encoder_file(home, number), origin, network, fold.train + fold.val)
-        best, seen = validation.best, data.record_of(fold.train + fold.val)
+        best, seen = validation.best, data.record_of(fold.train + fold.val).to_dict()
         result = FoldResult(best["epoch"], validation.history, best["probabilities"], test, seen)
         result.trained_with = {"classes": model.task.classes, "negative": model.task.negative}
         result.fitted = model.aggregator.fitted_settings()
@@ -61,7 +61,7 @@ def _fit(experiment: Experiment, model: Mil, data: BagData, stage: Stage, valida
     if stage.epochs == 0:
         trainer.validate(model, datamodule=data, verbose=False)
     else:
-        trainer.fit(model.train(), datamodule=data, ckpt_path=last if last.exists() else None, weights_only=True)
+        trainer.fit(model.train(), datamodule=data, ckpt_path=last if is_checkpoint(last) else None, weights_only=True)
     if not validation.best:
         raise UserError("No epoch was validated. Check trainer.max_epochs and the Trainer's validation settings.")
     if stage.competes:

@@ -1,18 +1,20 @@
 """Runs a pretraining experiment: slides in, an encoder file out."""
 
+from contextlib import suppress
 from typing import Any
 
 from lightning import seed_everything
 
 from datamodules import PatchViews, Slide, UserError
+from datamodules.errors import DamagedFile
 from datamodules.features.exported import export_encoder
-from datamodules.files import write_csv, write_json
+from datamodules.files import holds_tensors, read_json, write_csv, write_json
 from datamodules.splits import Fold, apart_from_tests
 from mil_lightning.experiment import Experiment
 from mil_lightning.pretrainer import Pretrainer
 from mil_lightning.run_folder import FORMAT, RunFolder
 from mil_lightning.study import Study
-from mil_lightning.training.callbacks import SaveEachEpoch
+from mil_lightning.training.callbacks import SaveEachEpoch, is_checkpoint
 from mil_lightning.training.trainer import fastest_precision, make_trainer
 from mil_lightning.training.work import Work
 
@@ -30,7 +32,7 @@ def _fit(experiment: Experiment, data: PatchViews, slides: list[Slide]) -> dict:
     last = folder.fold(_FOLD) / "last.ckpt"
     options = {"precision": fastest_precision(experiment), "default_root_dir": last.parent}
     trainer = make_trainer(experiment, [SaveEachEpoch(last)], "Pretraining", **options)
-    trainer.fit(model.train(), datamodule=data, ckpt_path=last if last.exists() else None, weights_only=True)
+    trainer.fit(model.train(), datamodule=data, ckpt_path=last if is_checkpoint(last) else None, weights_only=True)
     if trainer.is_global_zero:
         network.backbone = model.backbone
         export_encoder(folder.frozen_encoder(0), data.encoder, network, slides)
@@ -52,7 +54,9 @@ class Pretraining(Work):
         return "\n".join([f"{study.experiment.name}: pretraining on {len(study.slides):,} slides", *study.findings()])
 
     def is_complete(self) -> bool:
-        return self.folder.metrics.exists() and self.folder.frozen_encoder(0).exists()
+        with suppress(DamagedFile):
+            return bool(read_json(self.folder.metrics)) and holds_tensors(self.folder.frozen_encoder(0))
+        return False
 
     def record(self) -> None:
         self.study.check_skipped()

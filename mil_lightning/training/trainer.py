@@ -29,7 +29,7 @@ def make_trainer(experiment: Experiment, callbacks: Sequence[Callback] = (), tit
         # Ranks evaluate different numbers of slides, so no step of evaluation may wait for the others' buffers.
         options["strategy"] = DDPStrategy(find_unused_parameters=True, broadcast_buffers=False)
         return Trainer(**options)
-    except (MisconfigurationException, ValueError) as error:
+    except (MisconfigurationException, TypeError, ValueError) as error:
         raise UserError(f"{experiment.name}, trainer: {error}") from error
 
 

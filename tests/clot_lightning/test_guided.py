@@ -71,7 +71,9 @@ def test_the_demo_learns_from_red_cells_in_every_center(tmp_path):
         {"mean": np.mean(aurocs), "sd": np.std(aurocs, ddof=1), "n": 4}
     )
     truth = (table.label == "LAA").to_numpy()
-    assert metrics["slide"]["prauc"] == pytest.approx(average_precision_score(truth, table.p_LAA))
+    first = (table.center == "1").to_numpy()
+    expected = average_precision_score(truth[first], table.p_LAA[first])
+    assert metrics["centers"]["1"]["slide"]["prauc"] == pytest.approx(expected)
     weighted = log_loss(truth, table.p_LAA, sample_weight=1 / np.bincount(truth)[truth.astype(int)])
     assert metrics["patient"]["weighted_log_loss"] == pytest.approx(weighted)
     maps = {"red_cells", "fibrin"} if metrics["folds"]["1"]["fitted"]["guidance"] else set()

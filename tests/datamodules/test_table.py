@@ -4,6 +4,7 @@ import openpyxl
 import pytest
 
 from datamodules import Table, Task, Union, UserError
+from datamodules.cohorts.folders import FileIndex
 from datamodules.cohorts.spelling import likely_typos
 from datamodules.cohorts.table import Columns
 
@@ -105,7 +106,7 @@ def test_an_accent_is_one_patient_however_it_is_encoded(root):
 def test_mapped_columns_and_notes(root):
     roster = read(root, "name,dx,age\n007,a,50\na.1,,60\n", columns=Columns(slide_id="name", label="dx"))
     assert [slide.labels for slide in roster.slides] == [("a",), ()]
-    assert "its own patient. Unused columns: age" in roster.notes[0] and "2e3749, a.2" in roster.notes[1]
+    assert "its own patient" in roster.notes[0] and "2e3749, a.2" in roster.notes[1]
 
 
 def test_one_id_for_two_files_is_refused(root):
@@ -150,3 +151,43 @@ def test_distinct_classes_are_no_typos():
 )
 def test_the_task_follows_from_the_labels(labels, positive, expected):
     assert Task.from_labels([label.split("|") for label in labels], positive) == expected
+
+
+def test_markers_of_no_value_are_no_class(shared):
+    slides = Table(labels=str(shared / "cases" / "missing_markers.tsv")).read().slides
+    assert [each.label for each in slides] == ["Positive", "Negative", ""] * 6
+
+
+@pytest.mark.parametrize("marker", ["[Not Applicable]", "'--", "-", "Unknown", "not reported", "N.A.", "leer"])
+def test_a_marker_is_no_label_and_no_center_unless_it_is_confirmed(root, marker):
+    text = f"slide_id,label,center\n007,a,X\na.1,b,X\na.2,{marker},{marker if marker != '-' else ''}\n"
+    assert [(s.label, s.center) for s in read(root, text, missing=["leer"]).slides][2] == ("", "")
+    assert read(root, text, classes=["a", "b", marker]).slides[2].label == marker
+
+
+def test_a_code_for_no_value_is_asked_about(root):
+    with pytest.raises(UserError, match=r"-99, which often means.*cohort\.missing"):
+        read(root, "slide_id,label\n007,0\na.1,1\na.2,-99\n")
+
+
+def test_columns_go_by_other_names(root):
+    (first,) = read(root, "FILENAME,label,Hospital\n007.svs,a,North\n").slides
+    assert (first.slide_id, first.center, first.path.name) == ("007", "North", "007.svs")
+
+
+def test_a_rows_folder_tells_namesakes_apart(tmp_path):
+    for name in ("slides/normal/1.tif", "slides/normal/2.tif", "slides/tumor/2.tif", "annotations/tumor/2.xml"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    slides = read(tmp_path, "slide_id,label\ntumor/1.tif,a\ntumor\\2.tif,a\nD:/scans/normal/2.tif,b\n").slides
+    assert [each.path and each.path.parent.name for each in slides] == [None, "tumor", "normal"]
+    assert [bool(each.outlines) for each in slides] == [False, True, False] and slides[1].slide_id == "tumor/2"
+
+
+@pytest.mark.parametrize("typed", ["a  b", "A b.SVS", "old/a\u00a0b.svs"])
+def test_slide_features_and_outlines_are_found_by_one_rule(tmp_path, typed):
+    for name in ("slides/a  b.svs", "annotations/A  B.svs.geojson", "features/h5_files/a b.h5"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    (found,) = read(tmp_path, f"slide_id,label\n{typed},a\n").slides
+    assert found.path and found.outlines and FileIndex([tmp_path / "features"], [".h5"]).find(found.listed_as)

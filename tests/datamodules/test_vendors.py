@@ -17,7 +17,7 @@ from PIL import Image
 
 from datamodules import SlideFiles, UserError
 from datamodules.errors import UnusableSlide
-from datamodules.features.catalog import fingerprint
+from datamodules.features.fingerprints import fingerprint
 from datamodules.slides.formats import open_slide
 from tests.helpers import DARK, PINK, canvas, corners, found, grid_of, read
 

@@ -28,7 +28,9 @@ def test_the_model_predicts_as_it_did(stored):
 
 
 def test_the_run_resumes_and_the_store_trains_without_slides(stored):
-    assert run("run/config.yaml").predictions.equals(stored)
+    thresholds = Results("run").metrics["folds"]["given"]["thresholds"]
+    again = run("run/config.yaml")
+    assert again.predictions.equals(stored) and again.metrics["folds"]["given"]["thresholds"] == thresholds
     assert list(run("run/config.yaml", {"output": "again"}).predictions.slide_id) == list(stored.slide_id)
 
 

@@ -58,9 +58,8 @@ def test_one_class_is_undefined_not_zero():
 
 
 def test_the_threshold_lies_between_the_classes():
-    assert cases(["normal", "normal", "tumor", "tumor"], [0.01, 0.1, 0.2, 0.4]).best_thresholds()[1] == pytest.approx(
-        0.15
-    )
+    many = cases(["normal", "normal", "tumor", "tumor"] * 20, [0.01, 0.1, 0.2, 0.4] * 20)
+    assert many.best_thresholds()[1] == pytest.approx(0.15)
     assert cases(["normal", "normal"], [0.01, 0.1]).best_thresholds()[1] == 0.5
 
 

@@ -3,7 +3,7 @@ const PAGE = 100;
 const titles = {
   slide: "Slide", patient: "Patient", center: "Center", fold: "Fold", label: "Label", call: "Call",
   probability: report.positive === null ? "Highest p" : `p(${report.positive})`,
-  error: "Error", disagreement: "Disagreement",
+  threshold: "Threshold", error: "Error", disagreement: "Disagreement",
 };
 const uninformative = {
   patient: (row) => row.patient === row.slide,
