@@ -1,62 +1,31 @@
-"""Guided against unguided attention on painted clots.
+"""Guided against unguided attention on large painted clots, whose signal is a few faint spots."""
 
-`spots` has large bags with a few faint telling patches. `centers` has small bags from centers with unequal shares of
-LAA, with an obvious signal and with none.
-"""
-
-import argparse
 import contextlib
 import io
-from typing import Any
 
 import numpy as np
 from common import WORK
 
-from mil_lightning import Results, run
+from mil_lightning import run
 
-SEEDS = [0, 1, 2]
-UNGUIDED = {"model.aggregator.guided": False}
-LARGE = {"cohort.count": 240, "cohort.side": 1024, "data.tiling.patch_size": 32, "trainer.max_epochs": 10}
-LARGE |= {"split.method": "kfold", "split.folds": 2}
+CLOTS = {"cohort.root": WORK / "clots_spots", "cohort.signal": "spots", "cohort.count": 240, "cohort.side": 1024}
+SETTINGS = CLOTS | {"data.tiling.patch_size": 32, "data.store": WORK / "store", "trainer.max_epochs": 10}
+SETTINGS |= {"split.method": "kfold", "split.folds": 2, "seed_everything": [0, 1, 2]}
 # With the platelets' hue taken for the red cells', both branches are led away from most telling patches.
-MISLED = {
-    "data.extras": [{"class_path": "clot_lightning.Composition", "init_args": {"hues": {"red_cells": [270, 325]}}}]
-}
+WRONG_HUES = {"class_path": "clot_lightning.Composition", "init_args": {"hues": {"red_cells": [270, 325]}}}
+MODELS = {"unguided": {"model.aggregator.guided": False}, "guided": {}, "misled": {"data.extras": [WRONG_HUES]}}
 
 
-def runs(name: str, signal: str, settings: dict[str, Any]) -> list[Results]:
-    settings = settings | {"cohort.root": WORK / f"clots_{signal}", "cohort.signal": signal, "seed_everything": SEEDS}
-    settings |= {"output": WORK / "guidance" / signal / name, "data.store": WORK / "store"}
-    with contextlib.redirect_stdout(io.StringIO()):
-        return run("demo_clot", settings)
-
-
-def spread(values: list[float]) -> str:
-    return f"{np.mean(values):.3f} ± {np.std(values, ddof=1):.3f}"
-
-
-def spots() -> None:
-    print("| Model | Mean AUROC of the folds | Folds that kept the guidance |")
-    for name, settings in (("unguided", UNGUIDED), ("guided", {}), ("misled", MISLED)):
-        seeds = [each.metrics for each in runs(name, "spots", LARGE | settings)]
+def main() -> None:
+    print("| Model | Slide AUROC | Folds that kept the guidance |")
+    for name, own in MODELS.items():
+        with contextlib.redirect_stdout(io.StringIO()):
+            seeds = [each.metrics for each in run("demo_clot", SETTINGS | own | {"output": WORK / "guidance" / name})]
+        aurocs = [each["slide"]["auroc"] for each in seeds]
         kept = [fold["fitted"].get("guidance", 0) for each in seeds for fold in each["folds"].values()]
-        auroc = spread([each["across_folds"]["auroc"]["mean"] for each in seeds])
-        print(f"| {name} | {auroc} | {sum(kept):.0f} of {len(kept)} |", flush=True)
-
-
-def centers() -> None:
-    print("| Signal | Model | Mean AUROC of the centers | Center alone |")
-    for signal, name, settings in (
-        ("red_cells", "guided", {}),
-        ("red_cells", "unguided", UNGUIDED),
-        ("none", "guided", {}),
-    ):
-        seeds = [each.metrics for each in runs(name, signal, settings)]
-        auroc = spread([each["across_centers"]["auroc"]["mean"] for each in seeds])
-        print(f"| {signal} | {name} | {auroc} | {seeds[0]['confounding']['center']:.3f} |", flush=True)
+        spread = f"{np.mean(aurocs):.3f} ± {np.std(aurocs, ddof=1):.3f}"
+        print(f"| {name} | {spread} | {sum(kept):.0f} of {len(kept)} |", flush=True)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=["spots", "centers"])
-    {"spots": spots, "centers": centers}[parser.parse_args().task]()
+    main()

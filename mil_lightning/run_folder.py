@@ -255,10 +255,12 @@ class RunFolder:
         return {file.relative_to(self.path).as_posix(): file.stat().st_size for file in files}
 
     def save_history(self, fold: str, history: list[dict[str, Any]]) -> None:
+        """Leaves a whole file as it is."""
+        path = self.fold(fold) / "history.csv"
+        if path.exists() and path.read_bytes().count(b"\n") == 1 + len(history):
+            return
         columns = list(dict.fromkeys(name for epoch in history for name in epoch))
-        write_csv(
-            self.fold(fold) / "history.csv", columns, ([epoch.get(name) for name in columns] for epoch in history)
-        )
+        write_csv(path, columns, ([epoch.get(name) for name in columns] for epoch in history))
 
     def save_fold(self, fold: str, model: Mil, result: FoldResult) -> None:
         home = self.fold(fold)

@@ -145,8 +145,8 @@ def count_note(dataset: str, found: int, published: int) -> list[str]:
 def unify(slides: list[Slide]) -> list[Slide]:
     """Gives each class, patient and center one spelling, whatever letter case its rows use."""
     label = one_spelling(name for slide in slides for name in slide.labels)
-    patient = one_spelling(slide.patient_id for slide in slides)
-    center = one_spelling(slide.center for slide in slides)
+    patient = one_spelling((slide.patient_id for slide in slides), stray=".,;")
+    center = one_spelling((slide.center for slide in slides), stray=".,;")
     return [
         replace(
             slide,

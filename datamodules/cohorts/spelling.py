@@ -8,11 +8,12 @@ from itertools import combinations
 from unicodedata import normalize
 
 
-def one_spelling(names: Iterable[str]) -> dict[str, str]:
-    """Maps names that differ only in letter case to their most common spelling."""
+def one_spelling(names: Iterable[str], stray: str = "") -> dict[str, str]:
+    """The most common spelling of names that differ only in letter case, width or `stray` last characters."""
     counts = Counter(names)
-    chosen = {name.casefold(): name for name in sorted(counts, key=lambda name: (counts[name], name))}
-    return {name: chosen[name.casefold()] for name in counts}
+    keys = {name: normalize("NFKC", name).casefold().rstrip(stray) for name in counts}
+    chosen = {keys[name]: name for name in sorted(counts, key=lambda name: (counts[name], name))}
+    return {name: chosen[keys[name]] for name in counts}
 
 
 def likely_typos(names: Iterable[str]) -> list[tuple[str, str]]:

@@ -93,7 +93,7 @@ def _as_text(row: Row) -> dict[str, str]:
     if "p" in row:
         tested = row["p"] is not None
         text["Difference"] = f"{row['difference']:+.3f} ({bounds('difference', '+')})" if tested else ""
-        text["p"] = f"{row['p']:.3f}" if tested else ""
+        text["p"] = f"{row['p']:.3f}".replace("0.000", "<0.001") if tested else ""
     return text
 
 

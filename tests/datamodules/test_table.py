@@ -103,6 +103,11 @@ def test_an_accent_is_one_patient_however_it_is_encoded(root):
     assert {slide.patient_id for slide in roster.slides} == {"Ren\u00e9"}
 
 
+def test_a_stray_stop_or_wide_letters_make_no_other_patient_or_center(root):
+    slides = read(root, "slide_id,label,patient_id,center\n007,a,P1,X\na.1,b,P1.,\uff38\na.2,b,\uff301,X.\n").slides
+    assert len({(slide.patient_id, slide.center) for slide in slides}) == 1
+
+
 def test_mapped_columns_and_notes(root):
     roster = read(root, "name,dx,age\n007,a,50\na.1,,60\n", columns=Columns(slide_id="name", label="dx"))
     assert [slide.labels for slide in roster.slides] == [("a",), ()]

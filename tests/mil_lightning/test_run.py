@@ -23,14 +23,25 @@ ABMIL = {"class_path": "mil_lightning.Mil", "init_args": {"aggregator": "mil_lig
 
 def test_reported_aurocs_equal_scikit_learns(finished, painted):
     table = finished.predictions
-    assert list(table) == ["slide_id", "patient_id", "center", "fold", "label", "p_normal", "p_tumor"]
+    assert list(table) == [
+        "slide_id",
+        "patient_id",
+        "center",
+        "fold",
+        "label",
+        "p_normal",
+        "p_tumor",
+        "call",
+        "threshold",
+    ]
     assert sorted(table.slide_id) == [f"slide_{number:03}" for number in range(24)]
-    assert finished.metrics["slide"]["auroc"] == pytest.approx(roc_auc_score(table.label == "tumor", table.p_tumor))
+    pooled = roc_auc_score(table.label == "tumor", table.p_tumor)
+    assert finished.metrics["slide"]["pooled_auroc"] == pytest.approx(pooled)
     for name, fold in table.groupby("fold"):
         expected = roc_auc_score(fold.label == "tumor", fold.p_tumor)
         assert finished.metrics["folds"][name]["slide"]["auroc"] == pytest.approx(expected)
     truth, scores = [], []
-    for name in table.slide_id:
+    for name in table.slide_id[table.fold == "0"]:
         with h5py.File(finished.folder / "patches" / f"{name}.h5") as file:
             grid = Grid(file["coords"][:], file.attrs["patch_size"], file.attrs["stride"], (384, 384))
             scores += list(file["scores"][:, 1])
@@ -40,7 +51,7 @@ def test_reported_aurocs_equal_scikit_learns(finished, painted):
             if outlines.path.exists()
             else [0] * len(grid.coords)
         )
-    assert finished.metrics["patch"]["auroc"] == pytest.approx(roc_auc_score(truth, scores))
+    assert finished.metrics["folds"]["0"]["patch"]["auroc"] == pytest.approx(roc_auc_score(truth, scores))
 
 
 def test_vino_finds_the_planted_lesions(finished):
