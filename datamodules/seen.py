@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from datamodules.cohorts.cohort import Slide
+from datamodules.cohorts.cohort import Slide, patients_named
 from datamodules.cohorts.patients import PatientIds, barcode_patient
 from datamodules.errors import UserError, listing
 
@@ -22,7 +22,7 @@ class Seen:
         return cls(
             frozenset(slide.slide_id for slide in slides),
             frozenset(mark for slide in slides for mark in slide.marks),
-            frozenset(slide.patient_id.casefold() for slide in slides if slide.has_patient),
+            frozenset(slide.patient_id.casefold() for slide in slides),
         )
 
     @classmethod
@@ -62,12 +62,10 @@ class Seen:
 
     def _namesakes(self, cohort: Sequence[Slide], patient_ids: PatientIds) -> list[Slide]:
         """Ids that are per center read `center/id`, in the record as in the cohort. Barcodes hold everywhere."""
-        ids = {found.casefold() for name in self.slides | self.patients if (found := barcode_patient(name))}
+        ids = {found.casefold() for name in self.patients if (found := barcode_patient(name))}
         ids |= {name for name in self.patients if patient_ids == "shared" or "/" in name}
         if patient_ids == "shared":
             ids |= {name.partition("/")[2] for name in self.patients}
-        return [
-            slide
-            for slide in cohort
-            if slide.has_patient and (barcode_patient(slide.patient_id) or slide.patient_id).casefold() in ids
-        ]
+        if not patients_named(cohort):
+            return []
+        return [slide for slide in cohort if (barcode_patient(slide.patient_id) or slide.patient_id).casefold() in ids]

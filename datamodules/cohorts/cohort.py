@@ -116,10 +116,9 @@ def settle_patients(slides: list[Slide], sources: Sequence[str], patient_ids: Pa
 
     A few referred patients are, as far as a split cares. Many equal ids are rather hospitals that each count from 1.
     """
-    local = [
-        bool(source and s.has_patient and not barcode_patient(s.patient_id))
-        for s, source in zip(slides, sources, strict=True)
-    ]
+    if not patients_named(slides):
+        return slides
+    local = [bool(source) and not barcode_patient(s.patient_id) for s, source in zip(slides, sources, strict=True)]
     if patient_ids == "per-center":
         return [
             replace(slide, patient_id=f"{source}/{slide.patient_id}") if is_local else slide

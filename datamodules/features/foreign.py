@@ -13,6 +13,7 @@ from datamodules.slides.reader import blaming
 FEATURE_SUFFIXES = (".h5", ".pt", ".csv")
 NO_BAGS = ("patches", "slide_features_*")
 """Folders that CLAM and TRIDENT write beside their bags."""
+_SOME_ROWS = 256
 # Before it stated its unit, STAMP stepped by 224 for each tile of 256 µm.
 _OLD_STAMP_STEP, _OLD_STAMP_MICRONS = 224, 256.0
 
@@ -46,15 +47,15 @@ def read_features(path: Path) -> torch.Tensor:
 
 
 def some_rows(path: Path) -> np.ndarray:
-    """About 16, spread over a file that has any. Of a CSV file none, since it has nothing else that could be edited."""
+    """Spread evenly over a file that has any. Of a CSV file none, since it has nothing else that could be edited."""
     with blaming(path):
         if path.suffix.lower() == ".h5":
             with h5py.File(path) as file:
                 features = _features_in(file, path)
-                return features[:: -(-len(features) // 16)]
+                return features[:: -(-len(features) // _SOME_ROWS)]
         if path.suffix.lower() == ".pt":
             features = read_features(path)
-            return features[:: -(-len(features) // 16)].float().numpy()
+            return features[:: -(-len(features) // _SOME_ROWS)].float().numpy()
     return np.empty(0)
 
 

@@ -133,8 +133,9 @@ def _experiment(run: RunFolder, given: list[Path], output: Path, arguments: list
     if sheets:
         cohort = {"class_path": f"{__name__}.NewSlides"}
         cohort["init_args"] = {"root": str(sheets[0].parent), "labels": str(sheets[0]), "slides": places}
-        cohort["init_args"]["columns"] = _columns_in(sheets[0], settings["cohort"].get("init_args", {}).get("columns"))
-        cohort["init_args"]["missing"] = settings["cohort"].get("init_args", {}).get("missing")
+        own = settings["cohort"].get("init_args", {})
+        cohort["init_args"] |= {key: own.get(key) for key in ("missing", "classes")}
+        cohort["init_args"]["columns"] = _columns_in(sheets[0], own.get("columns"))
     kept = {key: settings[key] for key in ("data", "model", "evaluation")}
     trainer = {"precision": settings["trainer"].get("precision")}
     kept |= {"cohort": cohort, "trainer": trainer, "output": str(output)}

@@ -72,7 +72,13 @@ def test_hospitals_that_each_count_from_one_are_asked_about(tmp_path):
     assert patients(table(tmp_path, columns | {"patient_id": [*range(COUNT - 1), 0]})) == COUNT - 1
 
 
-def test_so_are_the_parts_of_a_union(tmp_path):
+def test_a_slide_that_is_named_like_its_patient_stays_with_the_patients_other_slides(tmp_path):
+    columns = {"patient_id": [f"s{n - n % 2}" for n in range(COUNT)], "center": ["A"] * COUNT}
+    assert patients(table(tmp_path, columns, patient_ids="per-center")) == COUNT // 2
+    assert Seen.of([slide("P1")]).among([slide("P1_b", patient="P1")], "shared") == {"P1_b"}
+
+
+def test_the_parts_of_a_union_count_as_centers(tmp_path):
     def parts():
         return [table(tmp_path / n, {"slide_id": [f"{n}{k}" for k in range(COUNT)], "pid": range(COUNT)}) for n in "ab"]
 

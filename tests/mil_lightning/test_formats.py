@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from datamodules import UserError
+from datamodules import Task, UserError
 from mil_lightning import Results, predict, run
 from mil_lightning.run_folder import RunFolder
+from mil_lightning.upgrades import task_of_format_1, upgraded_config
 
 
 @pytest.fixture
@@ -39,3 +40,22 @@ def test_a_newer_format_is_refused(stored, file):
     Path(file).write_text(json.dumps(json.loads(Path(file).read_text()) | {"format": 99}))
     with pytest.raises(UserError, match="has format 99"):
         run("run/config.yaml")
+
+
+def test_settings_of_format_1_keep_their_meaning():
+    def upgraded(model, **versions):
+        return upgraded_config({"model": model, "versions": versions})["model"]["init_args"]
+
+    pooling = {"class_path": "mil_lightning.baselines.Pooling", "init_args": {"statistic": "max"}}
+    ibmil = {"class_path": "mil_lightning.baselines.Ibmil", "init_args": {"aggregator": pooling}}
+    assert upgraded(ibmil)["aggregator"]["init_args"] == {"statistic": "feature_max"}
+    assert upgraded(ibmil, format=2)["aggregator"]["init_args"] == {"statistic": "max"}
+    assert upgraded({"class_path": "clot_lightning.GuidedMil", "init_args": {}}) == {"check_guidance": False}
+
+
+@pytest.mark.parametrize(
+    ("names", "classes", "negative"), [("MSS MSI", ("MSI", "MSS"), "MSI"), ("-1 0 1", ("0", "1", "-1"), "0")]
+)
+def test_networks_of_format_1_keep_their_classes(names, classes, negative):
+    task = task_of_format_1(Task.from_labels([[name] for name in names.split()], None))
+    assert (task.for_training([["1"], ["MSS"]]).classes, task.reported, task.negative) == (classes, classes, negative)
