@@ -1,4 +1,4 @@
 __include__: [_cohort.yaml, ../_methods/max.yaml]
-# Chosen on validation slides, by benchmarks/tune.py.
+# As for mean pooling.
 model.optimizer.lr: 1.0e-3
 model.feature_dropout: 0.0

@@ -69,7 +69,7 @@ class Method:
 
     def describe_test(self) -> str:
         metrics, names = self.runs[0].metrics, sorted({row[0] for row in self.test_set})
-        counts = ", ".join(f"{count} {name}" for name, count in metrics["slide"]["counts"].items())
+        counts = ", ".join(f"{name}: {count}" for name, count in metrics["slide"]["counts"].items())
         return f"{len(self.test_set):,} test slides ({counts}): {listing(names, 2)}"
 
 

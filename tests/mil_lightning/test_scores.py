@@ -171,4 +171,4 @@ def test_other_labels_and_other_cohorts_get_tables_of_their_own(tmp_path):
         ("c", 2, False),
         ("d", 3, False),
     ]
-    assert "Table 2: 12 test slides (4 x, 8 y)" in (tmp_path / "table" / "comparison.md").read_text()
+    assert "Table 2: 12 test slides (x: 4, y: 8)" in (tmp_path / "table" / "comparison.md").read_text()

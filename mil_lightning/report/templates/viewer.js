@@ -17,7 +17,8 @@ function place(shape, [x, y, width, height]) {
 
 function showSlide(row) {
   chosen = row;
-  byId("name").textContent = `${row.slide}: ${row.label ? `labelled ${row.label}, ` : ""}called ${row.call}`;
+  const basis = report.positive === null ? "" : ` (p ${row.probability.toFixed(3)}, threshold ${row.threshold})`;
+  byId("name").textContent = `${row.slide}: ${row.label ? `labelled ${row.label}, ` : ""}called ${row.call}${basis}`;
   const inline = byId(`view-${row.number}`);
   if (inline) return receiveView(row.number, JSON.parse(inline.textContent));
   byId("viewer").hidden = true;
