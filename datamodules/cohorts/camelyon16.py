@@ -25,12 +25,13 @@ class Camelyon16(Cohort):
 
     Args:
         root: The download. Its outlines may stay zipped.
+        negative: The class whose slides hold nothing of the others, or `none`. Left out, the training slides decide.
     """
 
     positive = "tumor"
 
-    def __init__(self, root: str) -> None:
-        self.root = Path(root).expanduser().absolute()
+    def __init__(self, root: str, negative: str | None = None) -> None:
+        self.root, self.negative = Path(root).expanduser().absolute(), negative
 
     def read(self) -> Roster:
         files, reference, outlines = FileIndex([self.root], [".tif"]), self._reference(), self._outlines()

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from datamodules.cohorts.cohort import Cohort, Roster, Slide, count_note
+from datamodules.cohorts.cohort import Cohort, Roster, Slide, count_note, first_named
 from datamodules.cohorts.folders import FileIndex
 from datamodules.cohorts.lookalikes import lookalike_groups
 from datamodules.cohorts.sheet import Row, read_sheet
@@ -25,13 +25,18 @@ class Panda(Cohort):
         root: The unpacked download.
         target: `gleason` is multi-label (G3, G4, G5), with Radboud's masks as patch labels. `isup` is the grade.
         cache: The file that remembers how the slides look, so that they are read for it once.
+        negative: The class whose slides hold nothing of the others, or `none`. Left out, the training slides decide.
     """
 
     def __init__(
-        self, root: str, target: Literal["gleason", "isup"] = "gleason", cache: str = "store/panda_looks.json"
+        self,
+        root: str,
+        target: Literal["gleason", "isup"] = "gleason",
+        cache: str = "store/panda_looks.json",
+        negative: str | int | None = None,
     ) -> None:
         self.root, self.cache = Path(root).expanduser().absolute(), Path(cache).expanduser()
-        self.multilabel = target == "gleason"
+        self.multilabel, self.negative = target == "gleason", first_named(negative)
 
     def read(self) -> Roster:
         rows = read_sheet(self.root / "train.csv", ("image_id", "data_provider", "isup_grade", "gleason_score")).rows

@@ -18,6 +18,7 @@ class StripAi(Cohort):
         extra_centers: Your own slides, each as a `Table` with a `center`, and a `downsample` if its scale differs.
         positive: The class whose recall is the sensitivity.
         patient_ids: Whether one id at two centers is one person (`shared`) or two (`per-center`).
+        negative: The class whose slides hold nothing of the others, or `none`. Left out, the training slides decide.
     """
 
     def __init__(
@@ -26,9 +27,10 @@ class StripAi(Cohort):
         extra_centers: list[Table] | None = None,
         positive: str = "LAA",
         patient_ids: PatientIds | None = None,
+        negative: str | None = None,
     ) -> None:
         self.root, self.extra_centers, self.positive = Path(root).expanduser(), extra_centers or [], positive
-        self.patient_ids = patient_ids
+        self.patient_ids, self.negative = patient_ids, negative
 
     def read(self) -> Roster:
         columns = Columns(slide_id="image_id", center="center_id")

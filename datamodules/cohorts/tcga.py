@@ -29,15 +29,21 @@ class TcgaNsclc(Cohort):
         group_by_site: Keeps each site on one side of a split. The two cancers share no site, so without this a model
             can score by recognising the site.
         mpp: Microns per pixel of the slides that state none.
+        negative: The class whose slides hold nothing of the others, or `none`. Left out, the training slides decide.
     """
 
     positive = "LUSC"
 
     def __init__(
-        self, root: str, labels: str | None = None, group_by_site: bool = False, mpp: float | None = None
+        self,
+        root: str,
+        labels: str | None = None,
+        group_by_site: bool = False,
+        mpp: float | None = None,
+        negative: str | None = None,
     ) -> None:
         self.root, self.labels = Path(root).expanduser().absolute(), labels
-        self.group_by_site, self.mpp = group_by_site, given_mpp(mpp)
+        self.group_by_site, self.mpp, self.negative = group_by_site, given_mpp(mpp), negative
 
     def read(self) -> Roster:
         files = FileIndex([self.root], [".svs"])

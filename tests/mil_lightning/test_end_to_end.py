@@ -3,7 +3,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from datamodules import TimmEncoder, UserError
+from datamodules import SyntheticLesions, TimmEncoder, UserError
 from datamodules.synthetic.painting import write_pyramid
 from mil_lightning import Results, run
 from tests.helpers import canvas, command, experiment_file, read_rows, spy, write_rows
@@ -62,6 +62,9 @@ def test_an_exported_encoder_serves_other_runs_but_not_on_slides_it_saw(cohort, 
     assert len(run(file, reuse).predictions) == 7
     with pytest.raises(UserError, match="was trained on these test slides"):
         run(file, reuse | {"split.method": "kfold"})
+    SyntheticLesions(str(tmp_path / "other"), count=12, side=384, seed=7).read()
+    unrelated = {"cohort.root": tmp_path / "other", "cohort.columns.patient_id": None, "split.folds": 2}
+    assert len(run(file, reuse | unrelated | {"output": tmp_path / "unrelated"}).predictions) == 12
     rows = read_rows(cohort / "labels.csv")
     write_rows(cohort / "labels.csv", [*rows[1:-1], rows[-1] | {"patient_id": rows[0]["patient_id"]}])
     with pytest.raises(UserError, match="or their patients: slide_023"):
