@@ -119,6 +119,10 @@ class BagData(LightningDataModule, ABC):
     def unprepared(self, slides: Sequence[Slide]) -> list[Slide]:
         return []
 
+    def damaged(self, slides: Sequence[Slide]) -> list[Slide]:
+        """The slides at hand whose stored files are there only in part."""
+        return []
+
     def extract(self, slides: Sequence[Slide], device: torch.device, ranks: int = 1, progress: bool = True) -> Skipped:
         return {}
 

@@ -145,6 +145,9 @@ class FeatureBags(BagData):
     def unprepared(self, slides: Sequence[Slide]) -> list[Slide]:
         return [slide for slide in slides if not self.entry(slide).serves(self.functions, slide.path is not None)]
 
+    def damaged(self, slides: Sequence[Slide]) -> list[Slide]:
+        return self.unprepared([slide for slide in slides if slide.path and self.entry(slide).folder.exists()])
+
     def extraction(self, device: torch.device, ranks: int = 1) -> Extraction:
         dtype = encoder_dtype(device, self.precision)
         batch_size = self.batch_size or default_batch_size(device, self.tiling.patch_size)

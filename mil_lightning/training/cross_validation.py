@@ -41,6 +41,8 @@ class CrossValidation(Work):
         except DamagedFile:
             return False
         whole = results.metrics.get("sizes", {}).items() <= folder.sizes().items() and folder.report.exists()
+        used = [slide for slide in self.study.slides if slide.slide_id not in results.metrics["skipped"]]
+        whole = whole and not self.study.data.damaged(used)
         return whole and not self.pieces() and results.metrics["scored"] == self._scored
 
     def record(self) -> None:

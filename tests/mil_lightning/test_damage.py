@@ -94,6 +94,7 @@ def test_whatever_is_cut_or_deleted_is_rebuilt(painted, whole, cut):
     ]
     groups = [[whole.folder / name] for name in own]
     groups.append([*of_store, home / "store" / "store.json", whole.folder / "metrics.json"])
+    groups += [[path] for path in of_store[:2]]
     for paths in groups:
         contents = [path.read_bytes() for path in paths]
         for path, content in zip(paths, contents, strict=True):
