@@ -74,7 +74,7 @@ def variants(accelerator: str) -> Iterator[tuple[str, Settings]]:
         if precision != "bf16-mixed" or accelerator == "cpu" or torch.cuda.is_bf16_supported(including_emulation=False):
             yield precision, device | {"trainer.precision": precision}
     if accelerator == "cpu" or torch.cuda.device_count() > 1:
-        yield "two ranks", device | {"trainer.devices": 2}
+        yield "two ranks", device | {"trainer.devices": 2, "trainer.strategy": "ddp"}
 
 
 def timed(work: Work, folder: Path, given: Settings) -> tuple[np.ndarray, float]:

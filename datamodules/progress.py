@@ -1,5 +1,6 @@
 """Progress: a bar on a terminal, and a line now and then where the output goes to a file."""
 
+import multiprocessing
 import sys
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -35,7 +36,7 @@ class _Lines(tqdm):
 def progress_bar(title: str, total: int, unit: str, shown: bool = True, **options: Any) -> tqdm:
     # tqdm's smoothing forgets the time before each `update(0)`, so the time left comes from the mean pace.
     options |= {"desc": title, "total": total, "unit": unit, "disable": not shown, "smoothing": 0}
-    if sys.stderr.isatty():
+    if sys.stderr.isatty() and multiprocessing.parent_process() is None:  # workers' bars would overwrite each other
         return tqdm(**options)
     return _Lines(bar_format=_LINE, file=_Nowhere(), miniters=0, mininterval=1, **options)
 

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
 
+from mil_lightning.commands.receipts import Receipt
+
 _EXPERIMENT_COMMANDS = {
     "run": "slides to models, AUCs and heatmaps, for every fold; run again, it resumes",
     "check": "validate the sheet, slides and splits; draw each slide's tissue; estimate time and disk",
@@ -63,11 +65,11 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _command(name: str) -> Callable[..., object]:
+def _command(name: str, function: str) -> Callable[..., object]:
     """Imports a command. Collecting garbage among the libraries' lasting objects would slow that by a quarter."""
     gc.disable()
     try:
-        return getattr(import_module(f"mil_lightning.commands.{name}"), name)
+        return getattr(import_module(f"mil_lightning.commands.{name}"), function)
     finally:
         gc.freeze()
         gc.enable()
@@ -83,7 +85,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     elif overrides:
         parser.error(f"unrecognized arguments: {' '.join(overrides)}")
     try:
-        command = _command(name)
+        if name == "run":
+            options["receipt"] = receipt = Receipt([*options["experiment"], *overrides])
+            if results := receipt.results():
+                print(results)
+                return
+        command = _command(name, "run_with_receipt" if name == "run" else name)
         from datamodules import UserError
 
         try:

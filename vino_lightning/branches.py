@@ -12,7 +12,7 @@ def evidence(logits: Tensor, task: Task) -> Tensor:
     """… × classes to … × findings: each finding's logit against the negative class, if there is one."""
     if task.negative is None:
         return logits
-    return logits[..., task.findings] - logits[..., task.classes.index(task.negative), None]
+    return task.of_findings(logits) - logits[..., task.classes.index(task.negative), None]
 
 
 class BagBranch(nn.Module):

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from datamodules.devices import send
+
 
 @dataclass
 class Clips:
@@ -31,8 +33,11 @@ class Clips:
     @classmethod
     def spatial(cls, cells: Tensor, side: int, shift: Tensor) -> "Clips":
         """Squares of `side` × `side` grid cells, whose lattice is moved by `shift` cells."""
-        squares = (cells + shift.to(cells.device)) // side
+        squares = (cells + shift) // side
         return cls.from_keys(squares[:, 1] * 2**31 + squares[:, 0])
+
+    def to(self, device: torch.device) -> "Clips":
+        return Clips(*(send(each, device) for each in vars(self).values()))
 
     def pack(self, patches: Tensor, part: slice = slice(None)) -> Tensor:
         """N × D to K × T × D, for some of the clips."""

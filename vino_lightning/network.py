@@ -120,7 +120,7 @@ class VinoNetwork(Aggregator):
             features, opinion = self.fitted.pilot(features, bag.cells if self.grouping == "spatial" else None)
         patches = self.embed(self.input_dropout(features))
         projected, count = self.transformer.project(patches), 1 if self.training else self.views
-        views = [self._view(patches, projected, self._clips(bag, view)) for view in range(count)]
+        views = [self._view(patches, projected, self._clips(bag, view).to(patches.device)) for view in range(count)]
         slide, *per_patch = (torch.stack(parts).float().mean(0) for parts in zip(*views, strict=True))
         branches = Evidence(*per_patch)
         if self.fitted is None:
@@ -129,9 +129,10 @@ class VinoNetwork(Aggregator):
         return self.from_findings(slide, scores, vars(branches) | internals)
 
     def _clips(self, bag: Bag, view: int) -> Clips:
+        """On the CPU, since the number of clips depends on the values."""
         side = self.clip_side
-        if self.grouping == "random" or (cells := bag.cells) is None:
-            return Clips.from_keys(self.shuffled(len(bag.features), bag.features.device, view) // side**2)
+        if self.grouping == "random" or (cells := bag.cpu_cells) is None:
+            return Clips.from_keys(self.shuffled(len(bag.features), torch.device("cpu"), view) // side**2)
         if self.training and self.views > 1:
             return Clips.spatial(cells, side, torch.randint(side, (2,)))
         return Clips.spatial(cells, side, torch.tensor([view, view + view // side]) % side)

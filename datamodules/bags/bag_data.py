@@ -65,7 +65,7 @@ class BagData(SlideData):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.split, self._fold, self.bag = split or Split(), fold, bag
+        self.split, self._fold, self.bag, self.cache_gb = split or Split(), fold, bag, cache_gb
         self._cache = BagCache(cache_gb * 2**30)
         self._trains_on_validation = False
 
@@ -84,6 +84,12 @@ class BagData(SlideData):
         """A copy that serves another fold, and shares the features in memory."""
         other = copy(self)
         other._fold = fold
+        return other
+
+    def with_cache(self, cache: BagCache) -> Self:
+        """A copy that shares the features in memory with other studies of the same features."""
+        other = copy(self)
+        other._cache = cache
         return other
 
     def for_final_model(self) -> Self:
@@ -142,11 +148,17 @@ class BagData(SlideData):
 
     def load_steps(self, plan: list[list[Draw]]) -> Iterator[list[Bag]]:
         data, sampling = self.bags, self.needs.sampling
+        device = self.device if self.trainer else torch.device("cpu")
         steps = (
-            [draw_bag(data, draw, list(map(data.stored_bag, draw.slides)), sampling) for draw in step] for step in plan
+            [draw_bag(data, draw, [data.bag_for(slide, device) for slide in draw.slides], sampling) for draw in step]
+            for step in plan
         )
-        in_memory = all(slide.slide_id in data.cache.bags for step in plan for draw in step for slide in draw.slides)
+        kept = data.cache.on_gpu if device.type == "cuda" else data.cache.bags
+        in_memory = all(slide.slide_id in kept for step in plan for draw in step for slide in draw.slides)
         return steps if in_memory else prefetch(steps, 2)
+
+    def teardown(self, stage: str) -> None:
+        self._cache.on_gpu.clear()  # the next stage may need the room for an encoder
 
     def transfer_batch_to_device(self, batch: list[Bag], device: torch.device, dataloader_idx: int) -> list[Bag]:
         return batch if device.type == "cpu" else [bag.to(device) for bag in batch]

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from datamodules.cohorts.cohort import Slide
 from datamodules.cohorts.splits import Fold
+from datamodules.devices import send
 from datamodules.errors import UserError, listing
 from datamodules.features.bag import Bag
 from datamodules.features.source import FeatureSource
@@ -35,12 +36,13 @@ def group_slides(slides: Sequence[Slide], unit: BagUnit) -> list[list[Slide]]:
 
 @dataclass
 class BagCache:
-    """What is kept in memory of each slide, by its id. The folds of one study share it."""
+    """What is kept in memory of each slide, by its id. All folds on the same features can share it."""
 
     free_bytes: float
     bags: dict[str, Bag] = field(default_factory=dict)
     moments: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    patch_labels: dict[str, Tensor | None] = field(default_factory=dict)
+    patch_labels: dict[tuple[Slide, Task], Tensor | None] = field(default_factory=dict)
+    on_gpu: dict[str, Bag] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -76,12 +78,30 @@ class FoldBags:
                 self.cache.bags[slide.slide_id] = bag
         return bag
 
+    def fill_cache(self) -> None:
+        """Reads the study's bags for as long as there is room."""
+        for slide in self.study.slides:
+            self.stored_bag(slide)
+            if slide.slide_id not in self.cache.bags:
+                break
+
+    def bag_for(self, slide: Slide, device: torch.device) -> Bag:
+        """A stored bag. Its features go to a GPU, and stay there for as long as half of its memory is free."""
+        if device.type != "cuda":
+            return self.stored_bag(slide)
+        if (bag := self.cache.on_gpu.get(slide.slide_id)) is None:
+            bag = replace(stored := self.stored_bag(slide), features=send(stored.features, device))
+            free, total = torch.cuda.mem_get_info(device)
+            if free > total / 2:
+                self.cache.on_gpu[slide.slide_id] = bag
+        return bag
+
     def patch_labels(self, slide: Slide) -> Tensor | None:
         """N × classes, in the order of `task`: 1, 0, or -1 for unknown. None without the patches' places."""
-        if slide.slide_id not in self.cache.patch_labels:
-            truth = self.source.patch_labels(slide, self.task)
-            self.cache.patch_labels[slide.slide_id] = None if truth is None else torch.from_numpy(truth)
-        return self.cache.patch_labels[slide.slide_id]
+        if (key := (slide, self.task)) not in self.cache.patch_labels:
+            truth = self.source.patch_labels(*key)
+            self.cache.patch_labels[key] = None if truth is None else torch.from_numpy(truth)
+        return self.cache.patch_labels[key]
 
     def outlined_classes(self) -> set[str]:
         """The classes that have an outlined patch on a training slide of their own."""

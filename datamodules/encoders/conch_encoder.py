@@ -38,6 +38,7 @@ class ConchEncoder(Encoder):
             )
         if file:
             with self.weights_in(file) as state:
+                factory.resize_pos_embed(state, backbone)
                 backbone.load_state_dict({name: value for name, value in state.items() if name.startswith("visual.")})
         mean, std = self.mean or preset.mean, self.std or preset.std
         return PatchNetwork(backbone, mean, std, self.input_size or preset.input_size, interpolation="bicubic")

@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from datamodules.encoders.frozen import FrozenNetwork, Job
 from datamodules.encoders.function import Compute, Context, PatchFunction
 from datamodules.encoders.network import PatchNetwork, Triple
 from datamodules.encoders.presets import PRESETS, preset_name
@@ -122,8 +123,8 @@ class Encoder(PatchFunction):
             return digest([file_digest(file) for file in sorted(self.file.glob("[!.]*")) if file.is_file()])
         return file_digest(self.file)
 
-    def load(self, device: torch.device) -> Compute:
-        network = self.network().to(device)
+    def load(self, device: torch.device, job: Job | None = None) -> Compute:
+        network = FrozenNetwork(self.network().to(device), job or Job())
 
         def compute(patches: Tensor, context: Context) -> Tensor:
             if self.stain:

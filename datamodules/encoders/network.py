@@ -47,6 +47,10 @@ class PatchNetwork(nn.Module):
     def forward(self, patches: Tensor) -> Tensor:
         for layer in self._attentions:
             layer.fused_attn = not fused_attention_is_slow(patches.device)
+        return self.encode(patches)
+
+    def encode(self, patches: Tensor) -> Tensor:
+        """The part of `forward` that can be compiled."""
         images = patches.permute(0, 3, 1, 2).to(self.scale.dtype)
         if self.input_size not in (None, images.shape[-1]):
             images = F.interpolate(images, self.input_size, mode=self.interpolation, antialias=True).clamp_(0, 255)

@@ -7,6 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from datamodules.devices import send
+
 # Wider than any clip, so that joined slides never share one.
 _CELLS_BETWEEN_SLIDES = 1024
 
@@ -33,6 +35,8 @@ class Bag:
     """N × classes: 1, 0, or -1 for unknown. An aggregator sees them only in training, and only if it asks for them."""
     covariates: dict[str, float | str | None] = field(default_factory=dict)
     """By name, as the sheet has them. They join the aggregator's output, and it never sees them."""
+    cpu_coords: Tensor | None = None
+    """The coordinates that `to` left behind."""
 
     @property
     def name(self) -> str:
@@ -41,26 +45,37 @@ class Bag:
     @property
     def cells(self) -> Tensor | None:
         """N × 2 positions on the patch grid."""
-        return None if self.coords is None else (self.coords + self.stride // 2) // self.stride
+        return self._cells_of(self.coords)
+
+    @property
+    def cpu_cells(self) -> Tensor | None:
+        """The same on the CPU. Work whose shape depends on them would make a GPU's step wait."""
+        cells = self._cells_of(self.coords if self.cpu_coords is None else self.cpu_coords)
+        return None if cells is None else cells.cpu()
+
+    def _cells_of(self, coords: Tensor | None) -> Tensor | None:
+        return None if coords is None else (coords + self.stride // 2) // self.stride
 
     def to(self, device: torch.device) -> Self:
-        def move(tensor: Tensor) -> Tensor:
-            return tensor.to(device, non_blocking=True)
+        def move(tensor: Tensor | None) -> Tensor | None:
+            return None if tensor is None else send(tensor, device)
 
         return replace(
             self,
-            features=move(self.features),
-            coords=None if self.coords is None else move(self.coords),
-            extras={name: move(values) for name, values in self.extras.items()},
-            target=None if self.target is None else move(self.target),
-            patch_labels=None if self.patch_labels is None else move(self.patch_labels),
+            features=send(self.features, device),
+            coords=move(self.coords),
+            cpu_coords=self.coords if self.coords is not None and self.coords.is_cpu else self.cpu_coords,
+            extras={name: send(values, device) for name, values in self.extras.items()},
+            target=move(self.target),
+            patch_labels=move(self.patch_labels),
         )
 
     def take(self, rows: Tensor) -> Self:
         """Returns a bag of some of the patches, for training."""
         return replace(
             self,
-            features=self.features[rows],
+            features=self.features[send(rows, self.features.device)],
+            cpu_coords=None if self.cpu_coords is None else self.cpu_coords[rows.cpu()],
             coords=None if self.coords is None else self.coords[rows],
             extras={name: values[rows] for name, values in self.extras.items()},
             patch_labels=None if self.patch_labels is None else self.patch_labels[rows],

@@ -23,6 +23,8 @@ from datamodules.slides.pictures import jpeg
 from datamodules.slides.tiling import Grid
 
 _THUMBNAIL_SIDE = 1024
+_KEPT_PATCHES = 5_000_000
+"""Their places stay in memory, since a run asks for a slide's grid about ten times."""
 
 
 class ImportedFeatures(FeatureSource):
@@ -34,6 +36,8 @@ class ImportedFeatures(FeatureSource):
         self._files: dict[str, Path] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._slide_sizes: dict[str, tuple[int, int]] = {}
+        self._grids: dict[tuple[str, float | None], Grid] = {}
+        self._room = _KEPT_PATCHES
 
     def describe(self) -> str:
         return f"Imported features from {listing(self.folders)}"
@@ -42,6 +46,7 @@ class ImportedFeatures(FeatureSource):
         return "Patch features were imported from another tool."
 
     def identify(self, slides: Sequence[Slide]) -> Identified:
+        self._grids, self._room = {}, _KEPT_PATCHES
         typed = [slide.listed_as or slide.slide_id for slide in slides]
         indices = [FileIndex(self.folders, [suffix], NO_BAGS, FEATURE_SUFFIXES, typed) for suffix in FEATURE_SUFFIXES]
         known, skipped = [], {}
@@ -96,6 +101,13 @@ class ImportedFeatures(FeatureSource):
         return [self._files[slide.slide_id]] * 2
 
     def grid(self, slide: Slide) -> Grid | None:
+        if (grid := self._grids.get(key := (slide.slide_id, slide.mpp))) is None:
+            grid = self._read_grid(slide)
+            if grid is not None and len(grid.coords) <= self._room:
+                self._grids[key], self._room = grid, self._room - len(grid.coords)
+        return grid
+
+    def _read_grid(self, slide: Slide) -> Grid | None:
         if (places := read_places(self._files[slide.slide_id])) is None:
             return None
         mpp = slide.mpp

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 
 from datamodules.cohorts.cohort import Slide
 from datamodules.encoders.encoder import Encoder
+from datamodules.encoders.frozen import Job
 from datamodules.encoders.function import Compute, PatchFunction
 from datamodules.encoders.named import DEFAULT_ENCODER
 from datamodules.encoders.precision import asks_full_precision, encoder_dtype
@@ -24,6 +26,7 @@ from datamodules.slides.tiling import Grid, Tiling
 from datamodules.threads import granted_cores
 
 NOTABLE_SCALE = 1.25
+_USUAL_TISSUE_SHARE = 0.25
 _ON_THE_DEFAULT = (
     "This default encoder has seen only everyday photographs. One for pathology usually does better: "
     "--data.encoders midnight is ungated and MIT-licensed, and needs a GPU."
@@ -55,6 +58,7 @@ class StoredFeatures(FeatureSource):
         self.store, self.tiling, self.encoders, self.extras = store, tiling, encoders, extras
         self.batch_size, self.workers = batch_size, workers
         self.store_folder, self.patch_size = store.root, tiling.patch_size
+        self._expected_patches = 0.0
 
     @property
     def functions(self) -> list[PatchFunction]:
@@ -92,7 +96,11 @@ class StoredFeatures(FeatureSource):
                 f"These slides must be at hand once more to learn where QuPath counts from: {listing(unplaced)}. Until "
                 "then their QuPath outlines are not used, and exports to QuPath may be displaced."
             )
+        self._expected_patches = _USUAL_TISSUE_SHARE * sum(slide.pixels / self._extent(slide) ** 2 for slide in known)
         return Identified(known, skipped, warnings)
+
+    def _extent(self, slide: Slide) -> float:
+        return self.patch_size * (self.tiling.mpp / slide.mpp if self.tiling.mpp and slide.mpp else slide.downsample)
 
     def describe(self) -> str:
         scale = f"{self.tiling.mpp} mpp" if self.tiling.mpp else "native size"
@@ -173,12 +181,13 @@ class StoredFeatures(FeatureSource):
         side = max((each.field(self.tiling).size for each in self.functions), default=self.tiling.patch_size)
         batch_size = self.batch_size or default_batch_size(device, side)
         threads = max(1, count_decoders(self.workers, device, ranks))
+        load = partial(self._load, Job(self._expected_patches, batch_size))
         return Extraction(
-            self.tiling, self.functions, self._load, self.entry, self._other_grids, device, dtype, batch_size, threads
+            self.tiling, self.functions, load, self.entry, self._other_grids, device, dtype, batch_size, threads
         )
 
-    def _load(self, function: PatchFunction, device: torch.device) -> Compute:
-        return (self.at_hand(function) if isinstance(function, Encoder) else function).load(device)
+    def _load(self, job: Job, function: PatchFunction, device: torch.device) -> Compute:
+        return self.at_hand(function).load(device, job) if isinstance(function, Encoder) else function.load(device)
 
     def prepare(self, slides: Sequence[Slide], device: torch.device, ranks: int = 1, progress: bool = True) -> Skipped:
         return self.extraction(device, ranks).run(slides, progress)

@@ -52,6 +52,7 @@ class PatchClips(FeatureBags):
         require_files(study.slides)
 
     def teardown(self, stage: str) -> None:
+        super().teardown(stage)
         self._streams.clear()  # ends the workers
 
     def __getstate__(self) -> dict[str, Any]:

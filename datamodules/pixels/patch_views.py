@@ -1,13 +1,12 @@
 """A budget of patches from a cohort's slides, for self-supervised pretraining."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
@@ -21,6 +20,7 @@ from datamodules.features.source import FeatureSource, Precision
 from datamodules.features.store import Store
 from datamodules.features.stored import StoredFeatures, count_decoders
 from datamodules.pixels.streaming import PatchReader, Request, require_files, single_threaded
+from datamodules.pixels.views import View
 from datamodules.ranges import Count, FewOrZero, Width
 from datamodules.slide_data import SlideData, Steps
 from datamodules.slides.tiling import Tiling
@@ -28,33 +28,30 @@ from datamodules.study import Study
 
 # Opening a slide costs more than reading a patch, so a batch takes this many from each slide that it opens.
 _PATCHES_PER_OPENING = 4
-Transform = Callable[[Image.Image], Any]
-"""A patch in, a list of views out."""
 Group = tuple[Request, int]
 
 
 class _Views(Dataset):
     """Reads a step's patches in a loader's worker, and makes their views."""
 
-    def __init__(self, transform: Transform) -> None:
-        self.transform, self.reader = transform, PatchReader()
+    def __init__(self, views: Sequence[View]) -> None:
+        self.views, self.reader = views, PatchReader()
 
     def __getitem__(self, batch: list[Group]) -> list[Tensor] | Exception:
-        views = []
+        made = []
         for request, seed in batch:
             if isinstance(patches := self.reader[request], Exception):
                 return patches
-            torch.default_generator.manual_seed(seed)
-            np.random.seed(seed)  # lightly's transforms draw from both
-            views += [self.transform(Image.fromarray(patch)) for patch in patches.numpy()]
+            rng = np.random.default_rng(seed)
+            made += [[view(patch, rng) for view in self.views] for patch in patches.numpy()]
         self.reader.close()
-        return [torch.stack(view).contiguous(memory_format=torch.channels_last) for view in zip(*views, strict=True)]
+        return [torch.from_numpy(np.stack(pictures)) for pictures in zip(*made, strict=True)]
 
 
 class PatchViews(SlideData):
     """Augmented views of patches, read straight from the slides. It uses every slide that is not marked for testing.
 
-    The model says how views are made, in its attribute `view_transform`.
+    The model lists them in its attribute `views`. A batch has one tensor for each, of N × H × W × 3 bytes.
 
     Args:
         tiling: How a slide is cut into patches.
@@ -110,7 +107,7 @@ class PatchViews(SlideData):
     def train_dataloader(self) -> Steps:
         trainer, chosen = self.trainer, self.chosen_patches()
         assert trainer is not None
-        transform: Any = trainer.lightning_module.view_transform
+        kinds: Any = trainer.lightning_module.views
         per_step = self.batch_size // _PATCHES_PER_OPENING
         steps = sum(len(request.coords) for request in chosen) // self.batch_size // trainer.world_size
         if not steps:
@@ -129,7 +126,7 @@ class PatchViews(SlideData):
         def load(plan: list[list[Group]]) -> Iterator[list[Tensor]]:
             device = trainer.strategy.root_device
             for views in DataLoader(
-                _Views(transform),
+                _Views(kinds),
                 batch_size=None,
                 sampler=plan,
                 num_workers=count_decoders(self.workers, device, trainer.num_devices),

@@ -47,7 +47,7 @@ class Classification(Task):
         return dict(sorted(marks.items(), key=lambda item: (~item[1]).tolist()))
 
     def presence(self, target: Tensor) -> Tensor:
-        return target[..., self.findings]
+        return self.of_findings(target)
 
     def patch_scores(self, logits: Tensor) -> Tensor:
         return self.predictions(logits)

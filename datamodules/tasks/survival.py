@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from datamodules.devices import send
 from datamodules.tasks.concordance import concordant_pairs
 from datamodules.tasks.scalar import Scalar, as_label, quantile_bins
 from datamodules.tasks.task import Headline, Labels, pooled
@@ -77,7 +79,7 @@ class Survival(Scalar):
 
     def cumulative_hazard(self, target: Tensor) -> Tensor:
         """The baseline's, up to each target's time."""
-        starts, lengths, hazards = target.new_tensor(self.baseline).T
+        starts, lengths, hazards = send(torch.tensor(self.baseline, dtype=target.dtype), target.device).T
         return (target[..., :1] - starts).clamp(min=0).minimum(lengths) @ hazards + _LEAST_HAZARD
 
     def losses(self, logits: Tensor, target: Tensor) -> Tensor:

@@ -9,6 +9,8 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from torch import Tensor
 
+from datamodules.devices import columns_of
+
 Labels = Sequence[str]
 """One slide's labels."""
 
@@ -67,6 +69,10 @@ class Task(ABC):
     @abstractmethod
     def sides(self, labels: Sequence[Labels]) -> dict[str, np.ndarray]:
         """The sides that telling patches may be found on, and how far each of these slides is on each: 0 to 1."""
+
+    def of_findings(self, values: Tensor) -> Tensor:
+        """… × classes to … × findings."""
+        return columns_of(values, self.findings)
 
     @property
     def telling_sides(self) -> list[str]:

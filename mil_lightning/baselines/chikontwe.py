@@ -35,7 +35,7 @@ class Chikontwe(Aggregator):
         embeddings = self.embed(bag.features)
         logits = self.patch_head(embeddings)
         scores = self.probabilities(logits.float())
-        top = scores[:, self.task.findings].amax(1).topk(min(self.k, len(scores))).indices
+        top = self.task.of_findings(scores).amax(1).topk(min(self.k, len(scores))).indices
         kept = embeddings[top]
         return Output(self.bag_head(kept.mean(0)), scores, internals={"logits": logits[top], "embeddings": kept})
 

@@ -48,7 +48,7 @@ class Dtfd(Aggregator):
             attention = logits.softmax(0)
             pooled.append(attention[:, 0] @ part)
             scores.append(self.probabilities((attention * (part @ self.head.weight.T)).detach().float()))
-            positive = scores[-1][:, self.task.findings].amax(1)
+            positive = self.task.of_findings(scores[-1]).amax(1)
             extremes = part[torch.stack([positive.argmax(), positive.argmin()])]
             passed.append({"pooled": pooled[-1][None], "max": extremes[:1], "max_min": extremes}[self.distil])
         distilled = torch.cat(passed).detach()

@@ -81,7 +81,7 @@ class Rtfm(Aggregator):
         return self.from_findings(slide, logits, internals)
 
     def losses(self, output: Output, target: Tensor) -> dict[str, Tensor]:
-        present = target[self.task.findings]
+        present = self.task.presence(target)
         scores = output.internals["scores"] * present
         return {
             "slide": F.binary_cross_entropy_with_logits(output.internals["slide"], present),
@@ -91,7 +91,7 @@ class Rtfm(Aggregator):
 
     def step_losses(self, outputs: list[Output], targets: list[Tensor]) -> dict[str, Tensor]:
         magnitudes = torch.stack([output.internals["magnitude"] for output in outputs])
-        positive = torch.stack(targets)[:, self.task.findings].any(1)
-        pairs = (_MARGIN - magnitudes[positive]).abs()[:, None] + magnitudes[~positive]
-        magnitude = pairs.square().sum() / max(1, pairs.numel())
+        positive = self.task.presence(torch.stack(targets)).any(1)
+        pairs, counted = (_MARGIN - magnitudes).abs()[:, None] + magnitudes, positive[:, None] & ~positive
+        magnitude = (pairs * counted).square().sum() / counted.sum().clamp(min=1)
         return super().step_losses(outputs, targets) | {"magnitude": _MAGNITUDE * magnitude}

@@ -23,7 +23,7 @@ class PatchClassifier(Aggregator):
 
     def forward(self, bag: Bag) -> Output:
         logits = self.head(bag.features)
-        labels = {} if bag.patch_labels is None else {"labels": bag.patch_labels[:, self.task.findings]}
+        labels = {} if bag.patch_labels is None else {"labels": self.task.of_findings(bag.patch_labels)}
         return self.from_findings(logits.amax(0), logits, {"logits": logits, **labels})
 
     def losses(self, output: Output, target: Tensor) -> dict[str, Tensor]:

@@ -29,7 +29,7 @@ from mil_lightning.models.mil import Mil
 TRIAL_FOLDER = "fast_dev_run"
 Names = str | Path | Sequence[str | Path]
 # These change where and how fast a run works, not what it learns. The cohort is compared by content instead.
-_INCIDENTAL = {"output", "cohort", "versions", "evaluation", "wandb", "qupath", "cluster"}
+_INCIDENTAL = {"output", "cohort", "versions", "evaluation", "wandb", "qupath", "cluster", "side_by_side"}
 _INCIDENTAL |= {f"data.{key}" for key in ("store", "workers", "cache_gb", "pixel_cache_gb")}
 _INCIDENTAL |= {
     f"trainer.{key}" for key in ("accelerator", "enable_progress_bar", "logger", "log_every_n_steps", "profiler")
@@ -113,6 +113,18 @@ class Experiment:
     def has_test(self) -> bool:
         return not (self.pretrains or self.settings.trainer.fast_dev_run or self.settings.split.method == "all")
 
+    @property
+    def store(self) -> Path | None:
+        named = self.settings.data.init_args.get("store")
+        return None if named is None else Path(named).expanduser()
+
+    @property
+    def reads_only_its_paths(self) -> bool:
+        """Whether its results rest only on files below `possible_paths`. A class of the user's may read any."""
+        classes = _class_paths(self.plain(), ("cohort", "data", "model", "search"))
+        is_ours = all(name.partition(".")[0] in (*PACKAGES, "torch") for name in classes)
+        return is_ours and not (self.pretrains or self.settings.trainer.fast_dev_run)
+
     def per_seed(self) -> Iterator["Experiment"]:
         if not isinstance(seeds := self.settings.seed_everything, list):
             yield self
@@ -139,6 +151,11 @@ class Experiment:
     def on_one_node(self) -> "Experiment":
         settings = self.settings.clone()
         settings.trainer.num_nodes = 1
+        return Experiment(self.name, settings)
+
+    def on_one_device(self, gpu: int | None) -> "Experiment":
+        settings = self.settings.clone()
+        settings.trainer.devices = 1 if gpu is None else [gpu]
         return Experiment(self.name, settings)
 
     def make(self, section: str) -> Any:
@@ -174,12 +191,16 @@ class Experiment:
 
     def paths(self) -> list[Path]:
         """The files and folders that the settings name."""
-        named = map(os.path.expanduser, texts_in(self.plain()))
-        return [Path(name) for name in named if os.path.exists(name)]
+        return list(filter(os.path.exists, self.possible_paths()))
+
+    def possible_paths(self) -> list[Path]:
+        """Every text that could name a file, now or later."""
+        return [Path(os.path.expanduser(text)) for text in texts_in(self.plain()) if text and "\0" not in text]
 
     def own_code(self) -> set[Path]:
         """The files of the user's own classes, which may be edited between two runs."""
-        modules = (pydoc.locate(name.rpartition(".")[0]) for name in _class_paths(self.plain()))
+        classes = _class_paths(self.plain(), ("data", "model", "search"))
+        modules = (pydoc.locate(name.rpartition(".")[0]) for name in classes)
         files = {Path(file) for module in modules if (file := getattr(module, "__file__", None))}
         libraries = [*site.getsitepackages(), site.getusersitepackages(), *(str(SHIPPED.parent / n) for n in PACKAGES)]
         return {file for file in files if not any(map(file.is_relative_to, libraries))}
@@ -219,8 +240,8 @@ def texts_in(settings: Any) -> Iterator[str]:
             yield from texts_in(value)
 
 
-def _class_paths(settings: dict[str, Any]) -> list[str]:
-    return re.findall(r'"class_path": "([\w.]+)"', json.dumps([settings[key] for key in ("data", "model", "search")]))
+def _class_paths(settings: dict[str, Any], sections: Sequence[str]) -> list[str]:
+    return re.findall(r'"class_path": "([\w.]+)"', json.dumps([settings[key] for key in sections]))
 
 
 def _leaves(settings: dict[str, Any], ignored: set[str], prefix: str = "") -> Iterator[tuple[str, Any]]:

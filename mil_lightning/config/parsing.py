@@ -57,6 +57,7 @@ _SECTIONS = {
     "qupath": bool,
     "wandb": Wandb,
     "cluster": Cluster | None,
+    "side_by_side": Count | None,
     "trainer": Trainer,
 }
 _LIBRARY_HINTS = {
@@ -96,6 +97,9 @@ def parser() -> ArgumentParser:
     parser.add_argument("--qupath", type=bool, default=False, help="Also writes the heatmaps as GeoJSON.")
     parser.add_argument("--wandb", type=Wandb, default=Wandb())
     parser.add_argument("--cluster", type=Cluster | None, default=None)
+    parser.add_argument(
+        "--side_by_side", type=int | None, default=None, help="The most models that train at once on stored features."
+    )
     parser.add_class_arguments(Trainer, "trainer", instantiate=False)
     parser.set_defaults({f"trainer.{name}": value for name, value in _TRAINER_DEFAULTS.items()})
     parser.add_argument(

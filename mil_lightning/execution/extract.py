@@ -8,6 +8,7 @@ from datamodules.features.source import FeatureSource, Skipped
 from datamodules.study import Study
 from mil_lightning.config.experiment import Experiment
 from mil_lightning.execution.jobs import submitted
+from mil_lightning.execution.memory import return_freed_memory
 from mil_lightning.execution.trainer import make_trainer
 from mil_lightning.models.scoreboard import gather
 
@@ -26,6 +27,7 @@ def fill_store(experiment: Experiment, study: Study) -> Study:
         with submitted(experiment, calls, in_run_folder=False) as wait:
             for skipped in wait():
                 study = study.skipping(skipped)
+        return_freed_memory()
     return study.without_empty_slides()
 
 

@@ -1,9 +1,7 @@
 """How a process of this program behaves: its memory, its libraries' chatter and its failures."""
 
-import ctypes
 import logging
 import os
-import platform
 import re
 import signal
 import sys
@@ -17,9 +15,9 @@ from lightning.pytorch.utilities.seed import isolate_rng
 
 from datamodules import UserError
 from datamodules.threads import granted_cores
+from mil_lightning.execution.memory import keep_freed_memory
 
 TERMINATED = 128 + signal.SIGTERM
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _CHATTY = dict.fromkeys(
     ("lightning", "lightning.pytorch", "lightning.fabric", "huggingface_hub", "timm"), logging.ERROR
 )
@@ -43,12 +41,7 @@ _HARMLESS = (
 @contextmanager
 def tuned_process() -> Iterator[None]:
     """Sets threads and silences the libraries' chatter. A notebook gets its own settings back afterwards."""
-    if platform.libc_ver()[0] == "glibc":
-        # glibc hands each large tensor back to the kernel, and then faults it in again for the next batch. Its
-        # thresholds cannot be read, so these alone stay.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**27)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**29)
+    keep_freed_memory()  # glibc's thresholds cannot be read, so these alone stay
     with ExitStack() as undo:
         undo.enter_context(warnings.catch_warnings())
         undo.enter_context(isolate_rng(include_cuda=False))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from datamodules import Bag, Task, UserError
+from datamodules.devices import send
 from mil_lightning.models.pilot.survey import Pilot
 
 
@@ -131,9 +132,8 @@ class Aggregator(nn.Module):
 
     def shuffled(self, count: int, device: torch.device, view: int = 0) -> Tensor:
         """A random order of patches, which in evaluation is the same each time."""
-        return torch.randperm(count, generator=None if self.training else torch.Generator().manual_seed(view)).to(
-            device
-        )
+        generator = None if self.training else torch.Generator().manual_seed(view)
+        return send(torch.randperm(count, generator=generator), device)
 
 
 AggregatorFactory = Callable[[int, Task], Aggregator]

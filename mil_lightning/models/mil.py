@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from datamodules import Bag, BagData, FoldBags, Sampling, Task, UserError
 from datamodules.bags.bag_data import Needs
+from datamodules.devices import columns_of
 from datamodules.encoders.exported import record_of
 from datamodules.errors import Diverged, WrongWidth
 from datamodules.files import digest
@@ -335,8 +336,8 @@ class Mil(BagModel):
         if not self.task.has_classes or self.task.classes == self._data_classes:
             return bag
         columns = [self._data_classes.index(name) for name in self.task.classes]
-        patch_labels = None if bag.patch_labels is None else bag.patch_labels[:, columns]
-        return replace(bag, target=bag.target[columns], patch_labels=patch_labels)
+        patch_labels = None if bag.patch_labels is None else columns_of(bag.patch_labels, columns)
+        return replace(bag, target=columns_of(bag.target, columns), patch_labels=patch_labels)
 
 
 _NOT_BUILT = (

@@ -1,16 +1,17 @@
 """DINO (Caron et al., ICCV 2021)."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from lightly.loss import DINOLoss
 from lightly.models.modules import DINOProjectionHead
 from lightly.models.utils import get_weight_decay_parameters, update_momentum
-from lightly.transforms import DINOTransform
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from datamodules.pixels.patch_views import Transform
+from datamodules import UserError
+from datamodules.pixels.views import View
 from datamodules.ranges import FewOrZero, NotNegative, Pixels, Share, Width
 from mil_lightning.models.model import OptimizerFactory, cosine_decay
 from mil_lightning.pretraining.pretrainer import Pretrainer, frozen_copy
@@ -59,8 +60,27 @@ class Dino(Pretrainer):
         )
         self.teacher_head.requires_grad_(False).load_state_dict(self.student_head.state_dict())
 
-    def transform(self, options: dict[str, Any]) -> Transform:
-        return DINOTransform(self.view_size, local_crop_size=self.local_size, n_local_views=self.local_views, **options)
+    def make_views(
+        self,
+        global_crop_scale: tuple[float, float] = (0.4, 1.0),
+        local_crop_scale: tuple[float, float] = (0.05, 0.4),
+        gaussian_blur: tuple[float, float, float] = (1.0, 0.1, 0.5),
+        solarization_prob: float = 0.2,
+        **options: Any,
+    ) -> list[View]:
+        """`gaussian_blur` has a chance for each large view and one for the small ones. Only the second is solarised."""
+        view: Any = partial(View, cj_strength=0.5, cj_sat=0.4)
+        view = partial(view, **options)
+        if len(gaussian_blur) != 3:
+            raise UserError(
+                "model.views.gaussian_blur needs three chances: for each large view, and for the small ones."
+            )
+        first, second, small = gaussian_blur
+        return [
+            view(self.view_size, global_crop_scale, gaussian_blur=first),
+            view(self.view_size, global_crop_scale, gaussian_blur=second, solarization_prob=solarization_prob),
+            *[view(self.local_size, local_crop_scale, gaussian_blur=small)] * self.local_views,
+        ]
 
     def loss(self, views: list[Tensor]) -> Tensor:
         large = torch.cat(views[:2])

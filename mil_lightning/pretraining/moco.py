@@ -6,10 +6,9 @@ import torch
 from lightly.loss import NTXentLoss
 from lightly.models.modules import MoCoProjectionHead
 from lightly.models.utils import batch_shuffle, batch_unshuffle, update_momentum
-from lightly.transforms import MoCoV2Transform
 from torch import Tensor, nn
 
-from datamodules.pixels.patch_views import Transform
+from datamodules.pixels.views import View
 from datamodules.ranges import Count, Positive, Share
 from mil_lightning.models.model import OptimizerFactory
 from mil_lightning.pretraining.pretrainer import Pretrainer, frozen_copy
@@ -47,8 +46,9 @@ class Moco(Pretrainer):
         self.query = nn.Sequential(self.backbone, MoCoProjectionHead(width, width, _KEY_WIDTH))
         self.key = frozen_copy(self.query)
 
-    def transform(self, options: dict[str, Any]) -> Transform:
-        return MoCoV2Transform(self.view_size, **options)
+    def make_views(self, min_scale: float = 0.2, **options: Any) -> list[View]:
+        colours: Any = {"cj_bright": 0.4, "cj_contrast": 0.4, "cj_sat": 0.4, "cj_hue": 0.1}
+        return [View(self.view_size, (min_scale, 1), **colours | options)] * 2
 
     def loss(self, views: list[Tensor]) -> Tensor:
         distributed = self.trainer.world_size > 1

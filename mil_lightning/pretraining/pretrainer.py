@@ -12,14 +12,12 @@ from torch import Tensor, nn
 
 from datamodules import PatchViews, UserError
 from datamodules.cohorts.seen import Seen
+from datamodules.devices import send
 from datamodules.encoders.encoder import Encoder
 from datamodules.encoders.exported import network_arguments, record_of, untrained_encoder, write_encoder
-from datamodules.pixels.patch_views import Transform
+from datamodules.pixels.views import View
 from datamodules.ranges import Pixels, Share
 from mil_lightning.models.model import Model, OptimizerFactory, seed_step
-
-# Tissue has no up or down.
-ANY_ORIENTATION = {"vf_prob": 0.5, "rr_prob": 0.5}
 
 
 class Pretrainer(Model):
@@ -29,7 +27,7 @@ class Pretrainer(Model):
         optimizer: Any torch optimiser. Its learning rate is used as given, whatever the batch size.
         view_size: The side of a view in pixels.
         warmup: The share of the steps over which the learning rate rises from zero.
-        views: Further arguments of the method's lightly transform.
+        views: Changes to the method's views, by the names in its lightly transform, or `stain`.
     """
 
     backbone: Any
@@ -85,17 +83,18 @@ class Pretrainer(Model):
         write_encoder(Path(path), self._encoder_arguments, self.backbone, self.seen)
 
     @property
-    def view_transform(self) -> Transform:
-        """What makes the views of a patch. The DataModule reads it."""
-        assert self._encoder_arguments is not None
-        normalize = {name: list(self._encoder_arguments[name]) for name in ("mean", "std")}
-        return self.transform(ANY_ORIENTATION | self.view_options | {"normalize": normalize})
+    def views(self) -> list[View]:
+        """The views of each patch. The DataModule reads them."""
+        try:
+            return self.make_views(**self.view_options)
+        except TypeError as error:
+            raise UserError(f"model.views: {error}") from error
 
     @abstractmethod
     def add_heads(self, width: int) -> None: ...
 
     @abstractmethod
-    def transform(self, options: dict[str, Any]) -> Transform: ...
+    def make_views(self, **options: Any) -> list[View]: ...
 
     @abstractmethod
     def loss(self, views: list[Tensor]) -> Tensor: ...
@@ -103,11 +102,19 @@ class Pretrainer(Model):
     def training_step(self, views: list[Tensor], batch_idx: int) -> Tensor:
         if isinstance(data := getattr(self.trainer, "datamodule", None), PatchViews):
             seed_step(self.device, hash((data.seed, self.current_epoch, batch_idx, self.global_rank)) % 2**31)
-        loss = self.loss(views)
+        loss = self.loss(list(map(self._normalised, views)))
         self._losses.append(loss.item())
         if not math.isfinite(self._losses[-1]):
             raise UserError(f"The loss is not finite in epoch {self.current_epoch + 1}. Lower model.optimizer.lr.")
         return loss
+
+    def _normalised(self, view: Tensor) -> Tensor:
+        """Views travel as bytes, and become the network's input on the device. Others are taken to be that already."""
+        if view.is_floating_point():
+            return view
+        assert self._encoder_arguments is not None
+        mean, std = send(255 * torch.tensor([self._encoder_arguments[name] for name in ("mean", "std")]), view.device)
+        return view.float().sub_(mean).div_(std).permute(0, 3, 1, 2)
 
     def on_train_epoch_end(self) -> None:
         self.history.append(sum(self._losses) / len(self._losses))

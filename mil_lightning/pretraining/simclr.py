@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from lightly.loss import NTXentLoss
 from lightly.models.modules import SimCLRProjectionHead
-from lightly.transforms import SimCLRTransform
 from torch import Tensor
 
-from datamodules.pixels.patch_views import Transform
+from datamodules.pixels.views import View
 from datamodules.ranges import Positive
 from mil_lightning.models.model import OptimizerFactory
 from mil_lightning.pretraining.pretrainer import Pretrainer
@@ -33,8 +32,8 @@ class Simclr(Pretrainer):
     def add_heads(self, width: int) -> None:
         self.head = SimCLRProjectionHead(width, width, 256, batch_norm=False)
 
-    def transform(self, options: dict[str, Any]) -> Transform:
-        return SimCLRTransform(self.view_size, **options)
+    def make_views(self, min_scale: float = 0.08, **options: Any) -> list[View]:
+        return [View(self.view_size, (min_scale, 1), **options)] * 2
 
     def loss(self, views: list[Tensor]) -> Tensor:
         return self.criterion(*self.head(self.backbone(torch.cat(views))).chunk(2))

@@ -13,6 +13,7 @@ from datamodules.errors import DamagedFile, listing
 from datamodules.files import digest, read_json, write_json
 from mil_lightning.config.experiment import Experiment
 from mil_lightning.evaluation.cases import THRESHOLD_REACH
+from mil_lightning.execution.fit import Fit
 from mil_lightning.report.extras import tabulate_extras
 from mil_lightning.report.methods import methods_paragraph
 from mil_lightning.report.qupath import write_qupath
@@ -25,8 +26,9 @@ from mil_lightning.runs.trained_folds import TrainedFolds
 from mil_lightning.runs.trials import write_trials
 from mil_lightning.runs.upgrades import REACH_OF_FORMAT_1, task_of_format_1
 from mil_lightning.training.fold import train_fold, train_trial
-from mil_lightning.training.run import Fit, Run
+from mil_lightning.training.run import Run
 from mil_lightning.training.search import Tuner
+from mil_lightning.training.side_by_side import Seating
 
 
 @dataclass(frozen=True)
@@ -117,15 +119,24 @@ class CrossValidation(Run):
         folds = [fold.name for fold in self.study.folds if not self.folder.is_finished(fold)]
         return {self.folder.fold(name): data.for_fold(name) for name in folds}
 
+    @cached_property
+    def seating(self) -> Seating | None:
+        # In format 1, several devices shared each model, and a run that has begun goes on so.
+        shares_devices = self.folder_format == 1 and self.experiment.settings.trainer.devices != 1
+        return None if self.data.trainable_encoders or shares_devices else Seating.of(self.experiment, self.study)
+
     def trials(self) -> list[Fit]:
         if (tuner := self._tuner) is None:
             return []
         rounds = ((data, tuner.next_round(home)) for home, data in self._unfinished.items())
-        return [partial(train_trial, self.experiment, data, trial) for data, trials in rounds for trial in trials]
+        return [
+            Fit(partial(train_trial, trial=trial), self.experiment, data) for data, trials in rounds for trial in trials
+        ]
 
     def fits(self) -> list[Fit]:
+        tuner = self._tuner
         return [
-            partial(train_fold, self.experiment, data, self._tuner.winner(home) if self._tuner else None)
+            Fit(partial(train_fold, winner=tuner.winner(home) if tuner else None), self.experiment, data)
             for home, data in self._unfinished.items()
         ]
 

@@ -1,5 +1,6 @@
 """Trains one fold stage by stage, and predicts its test slides."""
 
+import multiprocessing
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from datamodules.errors import Diverged
 from mil_lightning.config.experiment import Experiment
 from mil_lightning.evaluation.cases import Cases
 from mil_lightning.execution.checkpoints import ResumeCheckpoint, is_checkpoint, save_tensors
+from mil_lightning.execution.memory import ReturnFreedMemory, return_freed_memory
 from mil_lightning.execution.trainer import fastest_precision, make_trainer
 from mil_lightning.models.mil import Mil
 from mil_lightning.models.readout import PARTS
@@ -30,7 +32,7 @@ def train_fold(experiment: Experiment, data: BagData, winner: Trial | None = Non
     """Leaves a fold's model and its test predictions in the run folder. A search's `winner` is already trained."""
     folder, fold, task = RunFolder(experiment.output), data.bags.fold, data.bags.task
     home = folder.fold(fold.name)
-    tracker, title = Tracker(experiment, home, f"fold {fold.name}"), _title(data)
+    tracker, title = Tracker(experiment, home, f"fold {fold.name}"), _title(experiment, data)
     if winner is None:
         model = _train(experiment, data, home if fold.is_tested else home / "validated", title, tracker)
     else:
@@ -70,7 +72,7 @@ def train_fold(experiment: Experiment, data: BagData, winner: Trial | None = Non
 
 def train_trial(experiment: Experiment, data: BagData, trial: Trial) -> None:
     """Trains one model of a search, and notes its validation score. It reads no test slide."""
-    title = f"{_title(data)}, trial {trial.number}"
+    title = f"{_title(experiment, data)}, trial {trial.number}"
     try:
         selection = _train(experiment.with_values(trial.values), data, trial.folder, title).selection
     except Diverged as error:
@@ -82,9 +84,11 @@ def train_trial(experiment: Experiment, data: BagData, trial: Trial) -> None:
     trial.save_score({"merit": best["merit"], "loss": best["loss"], "cases": len(best["probabilities"])})
 
 
-def _title(data: BagData) -> str:
+def _title(experiment: Experiment, data: BagData) -> str:
+    """In a worker it names the run too, since the lines of several runs mix."""
+    run = f"{experiment.output}: " if multiprocessing.parent_process() else ""
     names, own = [fold.name for fold in data.study.folds], data.bags.fold.name
-    return f"Fold {own}" + (f" ({names.index(own) + 1} of {len(names)})" if names[1:] else "")
+    return f"{run}Fold {own}" + (f" ({names.index(own) + 1} of {len(names)})" if names[1:] else "")
 
 
 def _train(
@@ -101,6 +105,7 @@ def _train(
     if choices is not None:
         model.repeat(choices)
     for stage in model.stages(data):
+        return_freed_memory()
         finished = home / f"{stage.name}-finished.ckpt"
         if not is_checkpoint(finished):
             _fit(experiment, model, data, title if stage == Stage() else f"{title}, {stage.name}", tracker, finished)
@@ -120,9 +125,10 @@ def _fit(
         options["max_epochs"] = stage.epochs
     if model.encoder is not None and fastest_precision(experiment) == "16-mixed":
         options["precision"] = "16-mixed"  # for its gradient scaler
-    trainer = make_trainer(
-        experiment, [_RecordEpochs(finished.parent, tracker), ResumeCheckpoint(last)], title, **options
-    )
+    callbacks = [_RecordEpochs(finished.parent, tracker), ResumeCheckpoint(last)]
+    if model.encoder is not None:
+        callbacks.append(ReturnFreedMemory())
+    trainer = make_trainer(experiment, callbacks, title, **options)
     fit_stage(trainer, model, data, str(last) if is_checkpoint(last) else None)
     if not model.selection.was_validated:
         raise UserError("No epoch was validated. Check trainer.max_epochs and the Trainer's validation settings.")

@@ -1,7 +1,10 @@
 """Starts a run, and finishes it when its fits are done."""
 
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from types import TracebackType
+from typing import Any
 
 from mil_lightning.config.experiment import Experiment
 from mil_lightning.execution.jobs import submitted
@@ -12,6 +15,7 @@ from mil_lightning.runs.results import Results
 from mil_lightning.training.cross_validation import CrossValidation
 from mil_lightning.training.pretrain import Pretraining
 from mil_lightning.training.run import Run
+from mil_lightning.training.side_by_side import Seating
 
 
 def open_run(experiment: Experiment) -> Run:
@@ -26,6 +30,8 @@ class Launch:
         self.experiment = experiment
         self._held = ExitStack()
         self._unfinished: Run | None = None
+        self._wait: Callable[[], list[Any]] = list
+        self.seating: Seating | None = None
 
     def __enter__(self) -> "Launch":
         return self
@@ -34,7 +40,7 @@ class Launch:
         self._held.close()
 
     def start(self) -> None:
-        """Fills the store. With a cluster it also submits the fits, and without one they wait for `finish`."""
+        """Fills the store. With a cluster it also submits the fits, and without one they wait for `finish_all`."""
         print(describe_devices(self.experiment), flush=True)
         run = open_run(self.experiment)
         print(run.describe(), flush=True)
@@ -53,19 +59,42 @@ class Launch:
         run = run.with_features()
         folder.save_skipped(run.study.skipped)
         self._unfinished = run = run.recorded()
-        while trials := run.trials():
-            with submitted(self.experiment, trials) as wait:
-                wait()
-        self._wait = self._held.enter_context(submitted(self.experiment, run.fits()))
+        self.seating = run.seating
+        if self.seating is None:
+            while trials := run.trials():
+                with submitted(self.experiment, trials) as wait:
+                    wait()
+            self._wait = self._held.enter_context(submitted(self.experiment, run.fits()))
 
-    def finish(self) -> None:
-        if self._unfinished is not None:
+    @property
+    def gains_by_waiting(self) -> bool:
+        """Whether its fits could run beside those of later runs."""
+        return bool(self.experiment.settings.cluster) or (self.seating is not None and len(self.seating.seats) > 1)
+
+    @staticmethod
+    def finish_all(launches: Sequence["Launch"]) -> None:
+        """Trains the models of all runs with the same seating side by side, and writes the runs' results."""
+        for seating in dict.fromkeys(each.seating for each in launches):
+            group = [each for each in launches if each.seating == seating]
+            if seating is not None:
+                _finish_side_by_side([each._unfinished for each in group if each._unfinished], seating)
+            for each in group:
+                each._finish()
+
+    def _finish(self) -> None:
+        if self._unfinished is not None and self.seating is None:
             self._unfinished.finish(self._wait())
-            self._unfinished = None
-            del self._wait  # and with it the features in memory
+        self._unfinished, self._wait = None, list  # which frees the features in memory
         self._held.close()
         if not is_secondary_node(self.experiment):
             print(Results(self.experiment.output), flush=True)
+
+
+def _finish_side_by_side(runs: Sequence[Run], seating: Seating) -> None:
+    while trials := [trial for run in runs for trial in run.trials()]:
+        seating.train(trials)
+    seating.train([fit for run in runs for fit in run.fits()])
+    seating.report([partial(run.finish, []) for run in runs])
 
 
 def _train_on_secondary_node(run: Run) -> None:

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,9 +16,10 @@ from datamodules.files import digest, holds_tensors, read_json, write_json
 from datamodules.pixels.streaming import require_files
 from mil_lightning.config.experiment import Experiment
 from mil_lightning.execution.checkpoints import ResumeCheckpoint, is_checkpoint
+from mil_lightning.execution.fit import Fit
 from mil_lightning.execution.trainer import fastest_precision, make_trainer
 from mil_lightning.runs.run_folder import FORMAT, RunFolder, write_history
-from mil_lightning.training.run import Fit, Run
+from mil_lightning.training.run import Run
 
 _FOLD = "pretraining"
 
@@ -64,7 +65,7 @@ class Pretraining(Run):
         return self
 
     def fits(self) -> list[Fit]:
-        return [partial(_fit, self.experiment, self.data.for_study(self.study, self.experiment.seed))]
+        return [Fit(_fit, self.experiment, self.data.for_study(self.study, self.experiment.seed))]
 
     def finish(self, results: list[Any]) -> None:
         write_json(self.folder.metrics, {"format": FORMAT, "pretraining": results[0], "skipped": self.study.skipped})

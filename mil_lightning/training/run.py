@@ -1,7 +1,6 @@
 """The steps that `lightning run` takes an experiment through."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -11,12 +10,11 @@ from datamodules.slide_data import SlideData
 from datamodules.study import Study
 from mil_lightning.config.experiment import Experiment
 from mil_lightning.execution.extract import fill_store
+from mil_lightning.execution.fit import Fit
 from mil_lightning.execution.trainer import make_trainer
 from mil_lightning.runs.inputs import input_digests
 from mil_lightning.runs.run_folder import RunFolder
-
-Fit = Callable[[], Any]
-"""Trains one model. It can be pickled, and runs on every device."""
+from mil_lightning.training.side_by_side import Seating
 
 
 @dataclass(frozen=True)
@@ -57,6 +55,11 @@ class Run(ABC):
     @abstractmethod
     def recorded(self) -> Self:
         """Writes what is known once the store is filled."""
+
+    @cached_property
+    def seating(self) -> Seating | None:
+        """Where its fits train side by side, once the store is filled. With None, each takes all devices in turn."""
+        return None
 
     def trials(self) -> list[Fit]:
         """The next round of a search. All rounds come before the `fits`."""

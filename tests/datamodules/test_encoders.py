@@ -1,17 +1,21 @@
 import argparse
+import json
 import sys
+from functools import reduce
 from pathlib import Path
 
 import pytest
 import timm
 import torch
 import torchvision
+from safetensors.torch import save_file
 from torch import nn
 
-from datamodules import ConchEncoder, PublishedEncoder, TimmEncoder, UserError
+from datamodules import ConchEncoder, PublishedEncoder, TimmEncoder, TransformersEncoder, UserError
 from datamodules.encoders.exported import export_encoder, load_exported
 from datamodules.encoders.function import Context
 from datamodules.encoders.named import as_encoders
+from datamodules.encoders.presets import PRESETS
 from datamodules.slides.stain import Stain
 from datamodules.synthetic.painting import write_pyramid
 from tests.helpers import GLASS, PINK, canvas, corners, found, grid_of
@@ -101,6 +105,33 @@ def test_presets_have_their_published_shape(name):
     assert f"| `{named.name}`" in (Path(__file__).parents[2] / "docs" / "encoders.md").read_text().replace(", `", "| `")
 
 
+def test_hibou_computes_its_makers_network_without_their_code(tmp_path):
+    """Their code is DINOv2 with four registers and a packed SwiGLU, which timm has too. Here it is small."""
+    shape = {"img_size": 224, "embed_dim": 24, "depth": 1, "num_heads": 2, "mlp_ratio": 16 / 3, "init_values": 0.5}
+    layers = {"mlp_layer": timm.layers.SwiGLUPacked, "act_layer": nn.SiLU}
+    reference = timm.create_model("vit_base_patch14_reg4_dinov2", **shape, **layers).eval()
+    for weight in reference.parameters():
+        weight.data += 0.1 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(weight.numel()))
+    own, names = reference.state_dict(), {"blocks": "encoder.layer", "attn.proj": "attention.output.dense"}
+    names |= {"ls1.gamma": "layer_scale1.lambda1", "ls2.gamma": "layer_scale2.lambda1", "fc1": "weights_in"}
+    names |= {"fc2": "weights_out", "patch_embed.proj": "embeddings.patch_embeddings.projection", "norm.": "layernorm."}
+    names |= {"cls_token": "embeddings.cls_token", "reg_token": "embeddings.register_tokens"}
+    saved = {"embeddings.position_embeddings": nn.functional.pad(own.pop("pos_embed"), (0, 0, 1, 0))}
+    saved["embeddings.mask_token"] = torch.zeros(1, 24)
+    for kind in ("weight", "bias"):
+        parts = zip(("query", "key", "value"), own.pop(f"blocks.0.attn.qkv.{kind}").chunk(3), strict=True)
+        saved |= {f"encoder.layer.0.attention.attention.{name}.{kind}": part.clone() for name, part in parts}
+    saved |= {reduce(lambda key, pair: key.replace(*pair), names.items(), key): value for key, value in own.items()}
+    save_file(saved, tmp_path / "model.safetensors")
+    config = PRESETS["hibou-b"].arguments | {"hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config |= {"model_type": "dinov2", "auto_map": {"AutoModel": "modeling_dinov2.Dinov2ModelWithRegisters"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    patches = torch.randint(256, (2, 224, 224, 3), dtype=torch.uint8)
+    images = (patches / 255 - torch.tensor([0.7068, 0.5755, 0.7220])) / torch.tensor([0.1950, 0.2316, 0.1816])
+    found = TransformersEncoder("hibou-b", str(tmp_path)).network()(patches)
+    torch.testing.assert_close(found, reference(images.permute(0, 3, 1, 2)), atol=1e-4, rtol=0)
+
+
 def test_conch_takes_its_image_tower_strictly(tmp_path, monkeypatch):
     """With a stand-in for its makers' package, which is on no package index."""
 
@@ -113,10 +144,11 @@ def test_conch_takes_its_image_tower_strictly(tmp_path, monkeypatch):
         ConchEncoder().network()
     (tmp_path / "conch_ViT-B-16.json").write_text('{"width": 5, "custom_text": true}')
     factory = argparse.Namespace(CFG_DIR=tmp_path, CoCa=lambda width: argparse.Namespace(visual=Tower(3, width, 1)))
+    factory.resize_pos_embed = lambda state, model: state.pop("visual.of_another_size", model.visual)
     monkeypatch.setitem(sys.modules, "conch", argparse.Namespace())
     monkeypatch.setitem(sys.modules, "conch.open_clip_custom", argparse.Namespace(factory=factory))
     saved = {"visual.weight": torch.zeros(5, 3, 1, 1), "visual.bias": torch.arange(5.0), "text.weight": torch.ones(1)}
-    torch.save(saved, file := tmp_path / "pytorch_model.bin")
+    torch.save(saved | {"visual.of_another_size": torch.ones(1)}, file := tmp_path / "pytorch_model.bin")
     assert ConchEncoder(weights=str(file)).network()(PATCHES).tolist() == [[0, 1, 2, 3, 4]] * 2
     torch.save({"visual.weight": saved["visual.weight"]}, file)
     with pytest.raises(UserError, match=r"visual\.bias"):

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from datamodules.devices import send
+
 _ROW = 2**31
 _OFFSETS = [down * _ROW + across for down in (-1, 0, 1) for across in (-1, 0, 1) if down or across]
 
@@ -12,7 +14,7 @@ def find_neighbours(cells: Tensor) -> Tensor:
     """N × 9 rows of the bag: each patch itself, then its neighbours. N stands for a cell without a patch."""
     keys = cells[:, 1].long() * _ROW + cells[:, 0]
     ordered, order = keys.sort(stable=True)
-    wanted = keys[:, None] + keys.new_tensor(_OFFSETS)
+    wanted = keys[:, None] + send(torch.tensor(_OFFSETS), keys.device)
     places = torch.searchsorted(ordered, wanted).clamp(max=len(keys) - 1)
     around = torch.where(ordered[places] == wanted, order[places], len(keys))
     return torch.cat([torch.arange(len(keys), device=keys.device)[:, None], around], 1)

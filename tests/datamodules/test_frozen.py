@@ -1,0 +1,75 @@
+"""The faster ways to run a frozen encoder give its features."""
+
+from copy import deepcopy
+
+import pytest
+import torch
+from torch import nn
+
+from datamodules import FeatureBags, Table, Tiling, TimmEncoder
+from datamodules.encoders.frozen import FrozenNetwork, Job
+from datamodules.encoders.winograd import use_winograd
+from tests.helpers import slow
+
+pytestmark = pytest.mark.usefixtures("without_gradients")
+PATCHES = torch.randint(256, (4, 32, 32, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+LONG = Job(1e12, 4)
+
+
+@pytest.fixture
+def without_gradients():
+    with torch.no_grad():
+        yield
+
+
+def tiny():
+    return TimmEncoder("test_resnet", "random").network()
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 3), (2, 6, 6), (19, 7, 7), (3, 13, 10), (5, 56, 56)])
+@pytest.mark.parametrize("bias", [False, True])
+def test_winograd_equals_the_plain_convolution(shape, bias):
+    torch.manual_seed(0)
+    layer, maps = nn.Conv2d(64, 80, 3, padding=1, bias=bias), torch.randn(shape[0], 64, *shape[1:])
+    expected = deepcopy(layer).double()(maps.double()).float()
+    use_winograd(layer)
+    assert "forward" in vars(layer)
+    torch.testing.assert_close(layer(maps), expected, atol=5e-5, rtol=0)
+
+
+@pytest.mark.parametrize("options", [{"stride": 2}, {"dilation": 2}, {"groups": 2}, {"padding_mode": "reflect"}])
+def test_winograd_leaves_other_convolutions(options):
+    use_winograd(layer := nn.Conv2d(64, 64, 3, padding=1, **options))
+    assert "forward" not in vars(layer)
+
+
+@pytest.mark.parametrize("device", [slow("cpu"), pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_long_job_is_compiled_and_keeps_its_features(device):
+    patches, frozen = PATCHES.to(device), FrozenNetwork(tiny().to(device), LONG)
+    with torch.autocast(device, torch.bfloat16):
+        found = torch.cat([frozen(patches), frozen(patches[:1])]).cpu()
+    assert frozen._compiled is not None
+    assert torch.cosine_similarity(found, tiny()(PATCHES[[0, 1, 2, 3, 0]])).min() > 0.999
+
+
+def test_only_a_long_job_is_compiled_and_a_missing_compiler_loses_nothing(monkeypatch, capsys):
+    def no_compiler(*_):
+        raise FileNotFoundError("no g++")
+
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile(function, backend=no_compiler))
+    with torch.autocast("cpu", torch.bfloat16):
+        short = FrozenNetwork(tiny(), Job(1000, 4))(PATCHES)
+        assert capsys.readouterr().out == ""
+        assert torch.equal(FrozenNetwork(tiny(), LONG)(PATCHES), short)
+    assert "cannot compile" in capsys.readouterr().out
+
+
+def test_a_resumed_job_is_as_long_as_it_first_was(painted, tmp_path, monkeypatch):
+    jobs, load = [], TimmEncoder.load
+    monkeypatch.setattr(TimmEncoder, "load", lambda self, device, job: jobs.append(job) or load(self, device, job))
+    for part in (slice(2), slice(2, 3)):
+        data = FeatureBags(Tiling(32), [TimmEncoder("test_resnet", "random")], store=str(tmp_path))
+        source = data.feature_source()
+        source.prepare(source.identify(Table(str(painted)).read().slides).slides[part], torch.device("cpu"))
+    assert [job.patches for job in jobs] == [24 * (384 / 32) ** 2 / 4] * 2
