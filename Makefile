@@ -37,8 +37,9 @@ wheel: install
 	touch $@
 
 bench: install .venv-peers/installed
-	$(BIN)/python benchmarks/speed.py $(if $(TISSUE),--tissue $(TISSUE))
+	$(BIN)/python benchmarks/speed.py $(if $(TISSUE),--tissue $(TISSUE)) $(if $(BAGS),--bags $(BAGS))
 
 gpu: install
 	$(BIN)/pytest --quiet -m gpu
 	$(BIN)/python benchmarks/gpu.py
+	$(BIN)/python benchmarks/gpu_steps.py

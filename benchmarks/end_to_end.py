@@ -82,7 +82,7 @@ def measure(steps: int, *arguments: Any) -> str:
 
 def steps(source: Path | None) -> None:
     path, modes = tiled_slide(source, 224 * 32, 224 * 16), ("sampled", "exact", "naive", "checkpointing")
-    seconds = alternate({mode: Bench(path, WHOLE, mode, None, "cpu").step for mode in modes})
+    seconds = alternate({mode: Bench(path, WHOLE, mode, None, "cpu").step for mode in modes}, rounds=1)
     for mode, beside in (("sampled", "naive"), ("sampled", "checkpointing"), ("exact", "naive")):
         title = "naive autograd" if beside == "naive" else "activation checkpointing"
         row(f"End-to-end step, {mode}, 512 patches", title, seconds[mode], seconds[beside], "s")

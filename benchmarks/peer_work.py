@@ -1,10 +1,12 @@
 """The peers' side of the benchmarks. It runs in their environment, on a call in JSON per line or as its argument."""
 
+import csv
 import json
 import sys
 import time
 from contextlib import redirect_stdout
 from functools import cache
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -30,22 +32,24 @@ def grid(path: str, fastest: bool) -> tuple[float, int]:
 
 
 @cache
-def encoder(name: str, compiled: bool) -> Any:
+def encoder(name: str, tuned: bool, compiled: bool) -> Any:
     from lazyslide.tools._features import load_models
 
     model = load_models(dense=False, model_name=name)[0]
     model.model.register_forward_hook(lambda _, __, features: features.float())  # it cannot store bfloat16
+    if tuned:
+        model.model.to(memory_format=torch.channels_last)
     if compiled:
         model.try_compile()
     return model
 
 
-def features(path: str, name: str, options: dict[str, Any]) -> float:
-    """Patches per second, from the file to the stored features."""
+def features(path: str, name: str, options: dict[str, Any]) -> tuple[float, int]:
+    """Patches per second from the file to the stored features, and their number."""
     import lazyslide
     from torchvision.transforms import v2
 
-    model = encoder(name, options.pop("compile", False))
+    model = encoder(name, "amp" in options, options.pop("compile", False))
     if options.get("amp"):
         # Its default transform enlarges each patch and crops it again.
         config = model.model.pretrained_cfg
@@ -55,7 +59,7 @@ def features(path: str, name: str, options: dict[str, Any]) -> float:
         start, slide = time.perf_counter(), tiled(path, store, fastest="amp" in options)
         lazyslide.tl.feature_extraction(slide, model, model_name="features", device="cpu", **options)
         slide.write()
-        return len(slide["tiles"]) / (time.perf_counter() - start)
+        return len(slide["tiles"]) / (time.perf_counter() - start), len(slide["tiles"])
 
 
 @cache
@@ -89,9 +93,39 @@ def epoch(folder: str, name: str, width: int, tuned: bool) -> float:
     return (time.perf_counter() - start) / len(bags)
 
 
+def folds(splits: str, cohort: str, seeds: int, epochs: int) -> None:
+    """Trains, validates and tests ABMIL on our run's folds. It holds all bags in memory, and writes nothing."""
+    import h5py
+
+    rows, sheet = (
+        list(csv.DictReader(Path(name).read_text().splitlines())) for name in (splits, f"{cohort}/labels.csv")
+    )
+    bags = {}
+    for row in sheet:
+        with h5py.File(Path(cohort, "features", f"{row['slide_id']}.h5")) as file:
+            features = torch.from_numpy(file["features"][:]).float()[None]
+        bags[row["slide_id"]] = torch.tensor([float(row["label"] == "tumor")]), features
+    for _, fold in product(range(seeds), {row["fold"] for row in rows}):
+        train, val, test = (
+            [bags[row["slide_id"]] for row in rows if (row["fold"], row["role"]) == (fold, role)]
+            for role in ("train", "val", "test")
+        )
+        model, optimizer = learner.__wrapped__("ABMIL", features.shape[-1], tuned=True)
+        for done in range(1, epochs + 1):
+            for number in torch.randperm(len(train)).tolist():
+                with torch.autocast("cpu", enabled=BF16):
+                    _, losses = model.compute_loss(*train[number])
+                optimizer.zero_grad()
+                sum(losses.values()).backward()
+                optimizer.step()
+            with torch.no_grad(), torch.autocast("cpu", enabled=BF16):
+                for _, bag in val + test if done == epochs else val:
+                    model(bag)
+
+
 if __name__ == "__main__":
     for line in sys.argv[1:] or sys.stdin:
         function, *arguments = json.loads(line)
         with redirect_stdout(sys.stderr):
-            answer = {"grid": grid, "features": features, "epoch": epoch}[function](*arguments)
+            answer = {"grid": grid, "features": features, "epoch": epoch, "folds": folds}[function](*arguments)
         print(json.dumps(answer), flush=True)

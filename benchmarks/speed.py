@@ -11,6 +11,8 @@ from epochs import large_bags, small_bags
 from extraction import commands, encoders, tissue
 from feeding import feeding
 from reading import reading
+from side_by_side import side_by_side
+from views import views
 
 from mil_lightning.execution.process import tuned_process
 
@@ -29,16 +31,20 @@ def start_up(source: Path | None) -> None:
     row("`lightning run`, finished", "`import lightning`", seconds["finished"], seconds["import"], "s")
 
 
-ALL = (encoders, commands, tissue, reading, feeding, large_bags, small_bags, steps, start_up)
+ALL = (encoders, commands, tissue, reading, feeding, large_bags, small_bags, side_by_side, steps, views, start_up)
 PARTS = {part.__name__: part for part in ALL}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tissue", type=Path, help="a small real slide whose pixels fill the test slides")
+    parser.add_argument("--bags", type=Path, help="what make_bags.py wrote; without it, no folds are timed")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     args = parser.parse_args()
     WORK.mkdir(parents=True, exist_ok=True)
     print("| Work | Beside | Ours : theirs | Our speed |\n|---|---|---|---|")
     with tuned_process():
         for name in args.only:
-            PARTS[name](args.tissue)
+            if PARTS[name] is not side_by_side:
+                PARTS[name](args.tissue)
+            elif args.bags:
+                side_by_side(args.bags)

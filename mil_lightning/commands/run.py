@@ -88,9 +88,8 @@ def _run_all(experiments: Sequence[Experiment]) -> None:
     with ExitStack() as launches:
         queued: list[Launch] = []
         for experiment in experiments:
-            if any(experiment.takes_encoder_from(each.experiment) for each in queued):
-                Launch.finish_all(queued)
-                queued = []
+            Launch.finish_all(needed := [each for each in queued if experiment.takes_encoder_from(each.experiment)])
+            queued = [each for each in queued if each not in needed]
             launch = launches.enter_context(Launch(experiment))
             launch.start()
             if launch.gains_by_waiting:

@@ -78,7 +78,7 @@ def test_several_extractions_fill_one_store_and_repeat_no_slide(painted, tmp_pat
     monkeypatch.setattr(extraction, "read_patches", lambda *given: passes.append(given[0].path) or read_patches(*given))
     encoder = TimmEncoder("test_resnet", "random")
     compute = encoder.load(CPU)
-    encoder.load = lambda device: compute
+    encoder.load = lambda device, job: compute
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda _: prepared(bags(tmp_path, encoders=[encoder]), painted, 12), range(3)))
     assert sorted(passes) == [each.path for each in slides]

@@ -47,7 +47,7 @@ def test_a_jobs_failure_is_its_message(painted, tmp_path):
 def test_a_run_waits_for_the_one_whose_encoder_it_takes(monkeypatch):
     order, names = [], ["mosaic/pretraining/dino", "mosaic/pretraining/moco", "mosaic/linear_probe"]
     monkeypatch.setattr(Launch, "start", lambda self: order.append(f"submit {self.experiment.name}"))
-    monkeypatch.setattr(Launch, "finish", lambda self: order.append(f"finish {self.experiment.name}"))
+    monkeypatch.setattr(Launch, "_finish", lambda self: order.append(f"finish {self.experiment.name}"))
     with pytest.raises(UserError, match="no finished run"):
         run(names, {"data.encoders": ["runs/mosaic/pretraining/moco/encoder.safetensors"], "cluster.shards": 2})
     assert [step[:6] + step[-5:] for step in order[:4]] == ["submit/dino", "submit/moco", "finish/moco", "submitprobe"]

@@ -34,7 +34,7 @@ def test_training_the_encoder_solves_what_a_frozen_one_cannot(tmp_path, side, me
     encoder = {"class_path": "datamodules.TimmEncoder", "init_args": {"name": "test_resnet", "weights": str(blind)}}
     settings = method | {"data.encoders": [encoder], "trainer.max_epochs": 8, "trainer.precision": 32}
     frozen = run(experiment_file(tmp_path / "frozen", tmp_path), settings)
-    settings |= {"model.end_to_end": {"frozen_epochs": 2, "encoder_lr": 1e-3, "samples": 8}}
+    settings |= {"model.end_to_end": {"frozen_epochs": 2, "encoder_lr": 1e-3, "samples": 8}, "model.select": "loss"}
     trained = run(experiment_file(tmp_path / "trained", tmp_path, "PatchClips"), settings)
     assert frozen.metrics["slide"]["auroc"] < 0.75 and trained.metrics["slide"]["auroc"] > 0.95
 
@@ -48,7 +48,7 @@ def test_ibmil_fits_its_confounders_without_frozen_epochs(painted, tmp_path):
 
 def test_validation_keeps_the_frozen_model_if_training_hurts(painted, tmp_path):
     frozen = run(experiment_file(tmp_path / "frozen", painted), {"trainer.max_epochs": 10, "model.select": "loss"})
-    harm = {"model.end_to_end.encoder_lr": 0.3, "model.end_to_end.momentum": 0, "model.select": "loss"}
+    harm = {"model.end_to_end.encoder_lr": 0.05, "model.end_to_end.momentum": 0, "model.select": "loss"}
     harmed = run(experiment_file(tmp_path / "harmed", painted, "PatchClips"), harm | {"trainer.max_epochs": 1})
     assert harmed.metrics["folds"]["given"]["epoch"] == frozen.metrics["folds"]["given"]["epoch"]
     np.testing.assert_allclose(harmed.predictions.p_tumor, frozen.predictions.p_tumor, atol=1e-2)

@@ -26,6 +26,8 @@ def test_a_copied_run_repeats_its_held_out_predictions_from_raw_files(painted, t
     save_file(weights, local := file.with_name("weights.safetensors"))
     encoder = {"class_path": "datamodules.TimmEncoder", "init_args": {"name": "test_resnet", "weights": str(local)}}
     settings = {"data.tiling": TILING, "data.encoders": [encoder], "split.method": "kfold", "split.folds": 2}
+    if data == "PatchClips":  # else only predict's features would be rounded to float16, in the store
+        settings["trainer.precision"] = 32
     trained = run(
         file, settings | {"model.select": "last", "model.end_to_end.frozen_epochs": 2, "trainer.max_epochs": 1}
     )
