@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import WORK, in_fresh_process, peak_gb, tiled_slide, timed
+from common import WORK, in_fresh_process, peak_gb, timed
 
 import mil_lightning
 from datamodules.synthetic.painting import mottling, write_pyramid
@@ -17,20 +17,16 @@ from datamodules.synthetic.painting import mottling, write_pyramid
 # A tiny encoder on tiny patches, so that everything around the encoder shows.
 ENCODER = {"class_path": "datamodules.TimmEncoder", "init_args": {"name": "test_resnet", "weights": "random"}}
 SETTINGS = {"data.encoders": [ENCODER], "data.tiling.patch_size": 32, "trainer.max_epochs": 1}
-SETTINGS |= {"model.aggregator.width": 32, "split.method": "given"}
+SETTINGS |= {"model.aggregator.width": 32, "split.method": "given", "data.tiling.min_tissue": 0}
 
 
 def cohort(folder: Path, count: int, patches: int) -> None:
-    """Copies of one slide, each with other bytes after its end. A quarter are for testing."""
-    if patches < 100:
-        side = 32 * round(patches**0.5)
-        image = np.array((220, 150, 195)) + 8 * mottling(side, 8, np.random.default_rng(0))[..., None]
-        write_pyramid(source := WORK / "tiny.tif", image.astype(np.uint8), 0.5)
-    else:
-        source = tiled_slide(None, 32 * patches // 100, 3200)
-    (folder / "slides").mkdir(parents=True)
+    """Slides of mottled pink, each with a pattern of its own. A quarter are for testing."""
+    side = 32 * round(patches**0.5)
     for number in range(count):
-        (folder / "slides" / f"{number}.tif").write_bytes(source.read_bytes() + str(number).encode())
+        block = np.array((220, 150, 195)) + 8 * mottling(128, 8, np.random.default_rng(number))[..., None]
+        image = np.tile(block.astype(np.uint8), (-(-side // 128),) * 2 + (1,))[:side, :side]
+        write_pyramid(folder / "slides" / f"{number}.tif", image, 0.5)
     rows = (f"{n},{('normal', 'tumor')[n % 2]},{'train' if n // 2 % 4 else 'test'}\n" for n in range(count))
     (folder / "labels.csv").write_text("slide_id,label,split\n" + "".join(rows))
 

@@ -31,7 +31,7 @@ def start_up(source: Path | None) -> None:
     row("`lightning run`, finished", "`import lightning`", seconds["finished"], seconds["import"], "s")
 
 
-ALL = (encoders, commands, tissue, reading, feeding, large_bags, small_bags, side_by_side, steps, views, start_up)
+ALL = (start_up, views, steps, small_bags, large_bags, side_by_side, feeding, reading, tissue, encoders, commands)
 PARTS = {part.__name__: part for part in ALL}
 
 if __name__ == "__main__":

@@ -75,9 +75,14 @@ def _command(name: str, function: str) -> Callable[..., object]:
         gc.enable()
 
 
+def _with_values_apart(words: Sequence[str]) -> list[str]:
+    """argparse would take `--key=a b` for the name of an experiment or a slide, because of its space."""
+    return [part for word in words for part in (word.split("=", 1) if word[:2] == "--" and " " in word else [word])]
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = _parser()
-    given, overrides = parser.parse_known_args(arguments)
+    given, overrides = parser.parse_known_args(_with_values_apart(sys.argv[1:] if arguments is None else arguments))
     options = vars(given)
     name = options.pop("command")
     if name in (*_EXPERIMENT_COMMANDS, "predict"):

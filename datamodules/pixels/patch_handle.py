@@ -41,6 +41,11 @@ class PatchHandle:
     def __len__(self) -> int:
         return len(self.coords)
 
+    @property
+    def capacity(self) -> int:
+        """The patches that there is room to keep."""
+        return min(len(self), int(self.room // np.prod(self.sources[0].shape)))
+
     def requests(self, wanted: np.ndarray | None = None) -> tuple[list[np.ndarray], list[Request]]:
         """The wanted rows (a mask; else all) in chunks of neighbours, and the request for each chunk."""
         order = self._order if wanted is None else self._order[wanted[self._order]]
@@ -54,7 +59,7 @@ class PatchHandle:
     def first_pass(self, device: torch.device, keep: bool) -> Chunks:
         parts, requests = self.requests()
         shape, used = self.sources[0].shape, 0
-        capacity = min(len(self), int(self.room // np.prod(shape))) if keep else 0
+        capacity = self.capacity if keep else 0
         self._kept = kept = torch.empty((capacity, *shape), dtype=torch.uint8, device=device)
         answers, self.prefetched = self.prefetched or self.read(requests), None
         for rows, answer in zip(parts, answers, strict=True):

@@ -30,8 +30,10 @@ class _TwoPass(torch.autograd.Function):
     ) -> Tensor:
         ctx.job = encoder, pixels, dtype, samples, trained
         device, features = next(encoder.parameters()).device, None
+        # A part of a bag would hold too few of the samples to be worth its memory.
+        keep = bool(trained) and (samples is None or pixels.capacity == len(pixels))
         with autocast(device, dtype):
-            for rows, patches in pixels.first_pass(device, keep=bool(trained)):
+            for rows, patches in pixels.first_pass(device, keep):
                 encoded = encoder(patches)
                 features = encoded.new_empty(len(pixels), encoded.shape[1]) if features is None else features
                 features[rows] = encoded

@@ -69,6 +69,7 @@ class Tuner:
         """Yields settings that have not been tried."""
         import optuna
 
+        optuna.logging.set_verbosity(optuna.logging.WARNING)  # its import sets a level of its own
         distributions = {key: _distribution(each) for key, each in self.dimensions.items()}
         seed = (self.experiment.seed * 100_003 + len(finished)) % 2**32
         by_chance = optuna.samplers.RandomSampler(seed)

@@ -11,6 +11,7 @@ import yaml
 from datamodules import UserError
 from datamodules.features.stored import StoredFeatures
 from mil_lightning import predict, run
+from mil_lightning.cli import main
 from mil_lightning.config.experiment import Experiment
 from tests.helpers import experiment_file
 
@@ -96,3 +97,9 @@ def test_a_stored_run_imports_nothing_without_trust(finished, painted, tmp_path,
     config["model"]["init_args"]["aggregator"]["class_path"] = "evil.Net"
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
     assert len(predict(folder, new, tmp_path / "new", arguments=["--trust_code", "true"]).predictions) == 1
+
+
+def test_a_value_with_a_space_may_follow_the_experiment(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["run", "my_slides", "--cohort.root=my slides", "--print_config"])
+    assert "root: my slides" in capsys.readouterr().out
