@@ -74,7 +74,7 @@ def bare_epoch(name: str, data: FeatureBags, slides: list[Slide], fused: bool | 
 
 
 def large_bags(source: Path | None) -> None:
-    for name, count in zip(METHODS, (16, 16, 4), strict=True):
+    for name, count in zip(METHODS, (16, 16, 2), strict=True):
         data, slides, folder = stored_bags(count, 10_000, cache_gb=0)
         seconds = alternate(
             {

@@ -15,7 +15,7 @@ import torch
 from common import LIGHTNING, PEERS, WORK, alternate, peer, row, tiled_slide, timed, timed_command
 
 from datamodules import FeatureBags, Slide, Tiling, TimmEncoder
-from datamodules.encoders.frozen import Job
+from datamodules.encoders.frozen import Job, compiled_with_weights
 from datamodules.encoders.function import Context
 from datamodules.encoders.precision import autocast, encoder_dtype
 from datamodules.features.extraction import default_batch_size
@@ -74,7 +74,7 @@ def encoders(source: Path | None) -> None:
         rate, theirs = ours.rate(path), peer("features", path, name, {})[0]
         work = f"{title}, {len(ours.features)} patches"
         row(f"{work}; lowest cosine {cosine:.4f}", "LazySlide", rate, theirs, "patches/s")
-        compiled = torch.compile(ours.encoder.network(), dynamic=False, options={"freezing": True})
+        compiled = compiled_with_weights(ours.encoder.network().encode)
         row(work, "the bare encoder, compiled", rate, bare_rate(compiled, 8), "patches/s")
     encoder = TimmEncoder("vit_large_patch16_224", "random")
     compute = partial(encoder.load(CPU, Job(math.inf, BATCH)), context=Context())

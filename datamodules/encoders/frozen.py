@@ -50,7 +50,7 @@ class FrozenNetwork:
         if patches.is_cpu and not torch.is_autocast_enabled("cpu"):
             use_winograd(self.network)  # here, compiled code is no faster
         elif (patches.is_cpu or patches.is_cuda) and self._seconds(patches[:1]) >= _REPAYS_FROM_SECONDS:
-            self._compiled = torch.compile(self.network.encode, dynamic=False, options={"freezing": True})
+            self._compiled = compiled_with_weights(self.network.encode)
 
     def _seconds(self, patch: Tensor) -> float:
         from torch.utils.flop_counter import FlopCounterMode
@@ -59,3 +59,10 @@ class FrozenNetwork:
             self.network(patch)
         speed = _CORE_SPEED * torch.get_num_threads() if patch.is_cpu else _GPU_SPEED
         return self.job.patches * counter.get_total_flops() / speed
+
+
+def compiled_with_weights(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """As an option of `compile`, freezing would not reach the checks that tell one network's weights from another's."""
+    from torch._inductor import config
+
+    return config.patch(freezing=True)(torch.compile(function, dynamic=False))

@@ -46,15 +46,14 @@ class Seating:
         if settings.cluster or settings.trainer.num_nodes > 1 or settings.trainer.strategy != "auto":
             return None
         trainer = make_trainer(experiment)
+        cores, patches = torch.get_num_threads(), fmean(map(source.size, study.slides))
+        threads = max(1, min(math.ceil(patches / _PATCHES_PER_THREAD), cores // len(study.folds)))
         seats: list[Seat]
         if (kind := trainer.strategy.root_device.type) == "cpu":
-            cores, patches = torch.get_num_threads(), fmean(map(source.size, study.slides))
-            threads = max(1, min(math.ceil(patches / _PATCHES_PER_THREAD), cores // len(study.folds)))
             seats = [None] * (cores // threads)
         elif kind == "cuda":
             gpus = trainer.device_ids
-            each = max(1, min(_MODELS_PER_GPU, granted_cores() // _CORES_PER_GPU_MODEL // len(gpus)))
-            seats, threads = [*gpus] * each, max(1, torch.get_num_threads() // (each * len(gpus)))
+            seats = [*gpus] * max(1, min(_MODELS_PER_GPU, granted_cores() // _CORES_PER_GPU_MODEL // len(gpus)))
         else:
             return None
         files = [(slide.slide_id, slide.mpp, *map(str, source.files(slide))) for slide in study.slides]

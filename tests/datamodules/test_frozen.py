@@ -45,11 +45,15 @@ def test_winograd_leaves_other_convolutions(options):
 
 @pytest.mark.parametrize("device", [slow("cpu"), pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_long_job_is_compiled_and_keeps_its_features(device):
-    patches, frozen = PATCHES.to(device), FrozenNetwork(tiny().to(device), LONG)
-    with torch.autocast(device, torch.bfloat16):
-        found = torch.cat([frozen(patches), frozen(patches[:1])]).cpu()
-    assert frozen._compiled is not None
-    assert torch.cosine_similarity(found, tiny()(PATCHES[[0, 1, 2, 3, 0]])).min() > 0.999
+    """The second network is built like the first, and must not get its weights."""
+    first, second = tiny(), tiny()
+    second.backbone.conv1[0].weight.neg_()
+    for network in (first, second):
+        expected, frozen = network(PATCHES[[0, 1, 2, 3, 0]]), FrozenNetwork(network.to(device), LONG)
+        with torch.autocast(device, torch.bfloat16):
+            found = torch.cat([frozen(PATCHES.to(device)), frozen(PATCHES[:1].to(device))]).cpu()
+        assert frozen._compiled is not None and torch.cosine_similarity(found, expected).min() > 0.999
+    assert torch.cosine_similarity(tiny()(PATCHES), expected[:4]).max() < 0.99
 
 
 def test_only_a_long_job_is_compiled_and_a_missing_compiler_loses_nothing(monkeypatch, capsys):
