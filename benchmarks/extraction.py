@@ -91,8 +91,9 @@ def commands(source: Path | None) -> None:
     """Whole processes, with their imports, the loading of the encoder and any compiling."""
     small, name = tiled_slide(source, 2_240, 2_240, zoom=1), ENCODERS["ResNet18"]
     rates = alternate({"ours": partial(_prepare, small, name), "theirs": partial(_script, small, name, {})})
-    work = f"`lightning prepare`, ResNet18, {_grid(small)} patches"
-    row(work, "a LazySlide script", rates["ours"], rates["theirs"], "patches/s")
+    ours, theirs = _grid(small), peer("grid", small, False)[1]
+    work = f"`lightning prepare`, ResNet18, {ours} patches (theirs: {theirs})"
+    row(work, "a LazySlide script", ours / rates["ours"], theirs / rates["theirs"], "s")
     large = tiled_slide(source, 28_800, 25_600, 512, zoom=4)
     for title, name in ENCODERS.items():
         ours, work = _prepare(large, name), f"`lightning prepare`, {title}, {_grid(large):,} patches"

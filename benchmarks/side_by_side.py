@@ -20,7 +20,7 @@ def _ours(cohort: Path, *arguments: str) -> float:
 def side_by_side(bags: Path) -> None:
     for name in ("compact", "large"):
         ours, work = _ours(bags / name), f"ABMIL, 5 folds × 2 seeds × {EPOCHS} epochs on `{name}`"
-        # With a strategy named, each model has all threads.
+        # With a strategy named, each model has all the threads that its bags can use.
         row(work, "the same in turn", ours, _ours(bags / name, "--trainer.strategy=single_device"), "s")
         call = ["folds", str(WORK / "folds" / "seed_0" / "splits.csv"), str(bags / name), 2, EPOCHS]
         row(work, "a tuned torchmil loop", ours, timed_command(*PEERS, json.dumps(call)), "s")

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 
-from datamodules.bags.fold_bags import BagCache, FoldBags, group_slides
+from datamodules.bags.fold_bags import BagCache, FoldBags, group_slides, useful_threads
 from datamodules.bags.sampling import Sampling, share_out
 from datamodules.cohorts.cohort import Cohort, Slide
 from datamodules.cohorts.splits import Split
@@ -68,6 +68,7 @@ class BagData(SlideData):
         self.split, self._fold, self.bag, self.cache_gb = split or Split(), fold, bag, cache_gb
         self._cache = BagCache(cache_gb * 2**30)
         self._trains_on_validation = False
+        self._threads_before: int | None = None
 
     def open_study(self, cohort: Cohort, source: FeatureSource) -> Study:
         study = Study.open(cohort, source, self.split)
@@ -157,8 +158,22 @@ class BagData(SlideData):
         in_memory = all(slide.slide_id in kept for step in plan for draw in step for slide in draw.slides)
         return steps if in_memory else prefetch(steps, 2)
 
+    def setup(self, stage: str) -> None:
+        """On stored features a Trainer gets only the useful threads, so that it rounds as `lightning run` does."""
+        super().setup(stage)
+        is_at_work = self.trainer is not None and self.trainer.state.status == "running"
+        if is_at_work and not self.trainable_encoders and self._threads_before is None:
+            self._threads_before = torch.get_num_threads()
+            torch.set_num_threads(useful_threads(self.study))
+
     def teardown(self, stage: str) -> None:
         self._cache.on_gpu.clear()  # the next stage may need the room for an encoder
+        if self._threads_before is not None:
+            torch.set_num_threads(self._threads_before)
+            self._threads_before = None
+
+    def on_exception(self, exception: BaseException) -> None:
+        BagData.teardown(self, "")
 
     def transfer_batch_to_device(self, batch: list[Bag], device: torch.device, dataloader_idx: int) -> list[Bag]:
         return batch if device.type == "cpu" else [bag.to(device) for bag in batch]

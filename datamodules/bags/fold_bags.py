@@ -1,8 +1,10 @@
 """The bags of one fold, read through a cache."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Literal
 
 import torch
@@ -18,6 +20,13 @@ from datamodules.study import Study
 from datamodules.tasks.task import Task
 
 BagUnit = Literal["slide", "patient"]
+_PATCHES_PER_THREAD = 1024
+
+
+def useful_threads(study: Study) -> int:
+    """Of torch's threads, as many as one model can keep busy on the study's bags."""
+    patches = fmean(map(study.source.size, study.slides))
+    return max(1, min(math.ceil(patches / _PATCHES_PER_THREAD), torch.get_num_threads()))
 
 
 def group_slides(slides: Sequence[Slide], unit: BagUnit) -> list[list[Slide]]:

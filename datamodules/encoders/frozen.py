@@ -13,6 +13,8 @@ from datamodules.encoders.winograd import use_winograd
 _CORE_SPEED, _GPU_SPEED = 2e11, 1e14
 _REPAYS_FROM_SECONDS = 200
 """Compiling takes about half a minute, and saves a sixth of the time."""
+_MOST_WINOGRAD_THREADS = 4
+"""Its many small steps share out less well than one convolution."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,8 @@ class FrozenNetwork:
     def _settle(self, patches: Tensor) -> None:
         self._is_settled = True
         if patches.is_cpu and not torch.is_autocast_enabled("cpu"):
-            use_winograd(self.network)  # here, compiled code is no faster
+            if torch.get_num_threads() <= _MOST_WINOGRAD_THREADS:  # in float32, compiled code is no faster
+                use_winograd(self.network)
         elif (patches.is_cpu or patches.is_cuda) and self._seconds(patches[:1]) >= _REPAYS_FROM_SECONDS:
             self._compiled = compiled_with_weights(self.network.encode)
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import platformdirs
 
-_MOST_FILES, _KEPT_RECEIPTS = 500_000, 100
+_MOST_FILES, _KEPT_RECEIPTS = 200_000, 100
 
 
 class Receipt:
@@ -55,7 +55,8 @@ class Receipt:
             yield
         finally:
             is_on = False  # a hook cannot be taken away
-        self.watch(path for path in opened if ".py" not in path.name and path.parts[1] not in ("proc", "sys", "dev"))
+        files = (path for path in opened if path.suffix not in (".py", ".pyi") and "__pycache__" not in path.parts)
+        self.watch(path for path in files if not any(map(path.is_relative_to, ("/proc", "/sys"))))
 
     def write(self, results: str) -> None:
         if all(state for *_, state in self._watched):

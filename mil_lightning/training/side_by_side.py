@@ -4,17 +4,15 @@ Each model has one device, and a number of threads that follows from its own stu
 what runs beside it.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import fmean
 from typing import Self
 
 import torch
 
 from datamodules import BagData
-from datamodules.bags.fold_bags import BagCache
+from datamodules.bags.fold_bags import BagCache, useful_threads
 from datamodules.files import digest
 from datamodules.study import Study
 from datamodules.threads import granted_cores
@@ -23,7 +21,6 @@ from mil_lightning.execution.fit import Fit
 from mil_lightning.execution.trainer import make_trainer
 from mil_lightning.execution.workers import Seat, can_fork, run_on_seats
 
-_PATCHES_PER_THREAD = 1024
 # A step on stored features keeps a GPU busy for only a part of its time.
 _MODELS_PER_GPU, _CORES_PER_GPU_MODEL = 4, 2
 _STEPS_TO_REPAY_A_START = 2000
@@ -46,8 +43,8 @@ class Seating:
         if settings.cluster or settings.trainer.num_nodes > 1 or settings.trainer.strategy != "auto":
             return None
         trainer = make_trainer(experiment)
-        cores, patches = torch.get_num_threads(), fmean(map(source.size, study.slides))
-        threads = max(1, min(math.ceil(patches / _PATCHES_PER_THREAD), cores // len(study.folds)))
+        cores = torch.get_num_threads()
+        threads = max(1, min(useful_threads(study), cores // len(study.folds)))
         seats: list[Seat]
         if (kind := trainer.strategy.root_device.type) == "cpu":
             seats = [None] * (cores // threads)

@@ -12,7 +12,7 @@ from mil_lightning.training.launch import Launch
 from tests.helpers import experiment_file
 
 UNCHANGED = "Nothing has changed since this finished."
-WORDS = ["run", "outer.yaml", "--trainer.max_epochs", "1", "--cohort.labels", "../../sheet.csv"]
+WORDS = ["run", "my.pyramids.yaml", "--trainer.max_epochs", "1", "--cohort.labels", "../../sheet.csv"]
 
 
 class Looked(Exception):
@@ -26,7 +26,7 @@ def done(cohort, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(work)
     shutil.move(cohort / "labels.csv", tmp_path / "sheet.csv")
     experiment_file(work, cohort)
-    Path("outer.yaml").write_text("__include__: experiment.yaml\n")
+    Path("my.pyramids.yaml").write_text("__include__: experiment.yaml\n")
     main(WORDS)
     return capsys.readouterr().out
 
@@ -37,6 +37,7 @@ def test_every_change_is_noticed(done, cohort, capsys, monkeypatch):
 
     slide, features = cohort / "slides" / "slide_003.tif", next(Path("store").rglob("test_resnet*.npy"))
     edited = [cohort.parent / "sheet.csv", slide, Path("experiment.yaml"), features, Path("run/report.html")]
+    edited.append(Path("my.pyramids.yaml"))
     changes = [path.touch for path in edited] + [(cohort / "slides" / "new.tif").touch, Path("run/splits.csv").unlink]
     for change in changes:
         main(WORDS)

@@ -10,10 +10,13 @@ from functools import partial
 import psutil
 import pytest
 import torch
+from lightning import Trainer
+from lightning.pytorch.callbacks import LambdaCallback
 
-from datamodules import UserError
+from datamodules import FeatureBags, Table, Tiling, TimmEncoder, UserError
 from datamodules.features.stored import StoredFeatures
-from mil_lightning import run
+from mil_lightning import Mil, run
+from mil_lightning.baselines import Abmil
 from mil_lightning.execution import process, workers
 from mil_lightning.training import side_by_side
 from tests.helpers import COMMAND, experiment_file, slow
@@ -77,6 +80,21 @@ def test_results_depend_on_nothing_beside_them_and_features_are_read_once(painte
         run(file, FOLDS | {"search": search, "side_by_side": n, "output": tmp_path / f"{n}"}) for n in (1, 3)
     )
     assert first.predictions.equals(second.predictions)
+
+
+def test_a_plain_trainer_has_the_same_threads_and_gives_them_back(painted, tmp_path, three_cores):
+    def look(*_):
+        raise UserError(f"{torch.get_num_threads()} thread")
+
+    data = FeatureBags(
+        Tiling(32), [TimmEncoder("test_resnet", "random")], store=str(tmp_path), cohort=Table(str(painted))
+    )
+    options = {"max_steps": 1, "accelerator": "cpu", "logger": False, "enable_checkpointing": False}
+    with pytest.raises(UserError, match="1 thread"):
+        Trainer(callbacks=LambdaCallback(on_train_start=look), **options).fit(Mil(Abmil), datamodule=data)
+    assert torch.get_num_threads() == 3
+    Trainer(**options).fit(Mil(Abmil), datamodule=data)
+    assert torch.get_num_threads() == 3
 
 
 @pytest.mark.gpu
