@@ -25,8 +25,8 @@ _work: tuple[dict[int, Call], Seat, int]
 
 
 def can_fork(seats: Sequence[Seat]) -> bool:
-    """A fork starts at once, and shares the memory of its parent. CUDA does not survive one."""
-    return sys.platform == "linux" and seats[0] is None
+    """A fork starts at once, and shares its parent's memory. CUDA does not survive one, and any Trainer touches it."""
+    return sys.platform == "linux" and seats[0] is None and not torch.cuda.is_available()
 
 
 def run_on_seats(calls: Sequence[Call], seats: Sequence[Seat], threads: int) -> None:

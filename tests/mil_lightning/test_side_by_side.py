@@ -23,6 +23,8 @@ from tests.helpers import COMMAND, experiment_file, slow
 
 FOLDS = {"split.method": "kfold", "split.folds": 2, "model.aggregator.dropout": 0.2}
 
+FORKS = pytest.mark.skipif(not workers.can_fork([None]), reason="needs workers that are forks")
+
 
 @pytest.fixture
 def three_cores(monkeypatch):
@@ -47,6 +49,7 @@ def test_each_worker_has_its_seat_and_threads(tmp_path, three_cores, seats):
     assert len({pid for pid, *_ in notes} - {str(os.getpid())}) == len(notes)
 
 
+@FORKS
 def test_a_killed_worker_costs_no_call_and_a_failure_ends_all(tmp_path, capsys):
     def dies_once(seat):
         with suppress(FileExistsError):
@@ -64,6 +67,7 @@ def test_a_killed_worker_costs_no_call_and_a_failure_ends_all(tmp_path, capsys):
         workers.run_on_seats([lambda _: signal.pause(), fails], [None] * 2, 1)
 
 
+@FORKS
 def test_results_depend_on_nothing_beside_them_and_features_are_read_once(painted, tmp_path, monkeypatch, three_cores):
     def read(self, slide, read=StoredFeatures.read):
         with (tmp_path / "reads").open("a") as file:
@@ -105,6 +109,7 @@ def test_models_share_a_gpu_and_keep_their_results(painted, tmp_path, monkeypatc
     assert together.predictions.equals(alone.predictions)
 
 
+@FORKS
 @pytest.mark.parametrize("sent", [signal.SIGKILL, slow(signal.SIGINT)])
 def test_workers_end_with_the_command(painted, tmp_path, sent):
     if process.granted_cores() < 2:
