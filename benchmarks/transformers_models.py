@@ -8,7 +8,8 @@ from PIL import Image
 from transformers import AutoImageProcessor, AutoModel
 
 from datamodules import Tiling, TransformersEncoder
-from datamodules.encoders.precision import autocast, encoder_dtype
+from datamodules.encoders.frozen import FrozenNetwork, Job
+from datamodules.encoders.precision import autocast
 from datamodules.slides.formats import open_slide
 from datamodules.slides.patches import read_patches
 
@@ -27,9 +28,10 @@ def main() -> None:
     for name in args.models:
         inputs = AutoImageProcessor.from_pretrained(name)(list(map(Image.fromarray, patches)), return_tensors="pt")
         output = AutoModel.from_pretrained(name)(**inputs)
-        tokens, network = output.last_hidden_state, TransformersEncoder(name).network()
+        tokens = output.last_hidden_state
         expected = tokens[:, 0] if tokens.ndim == 3 else output.pooler_output.flatten(1)
-        for dtype in dict.fromkeys([torch.float32, encoder_dtype(cpu)]):
+        for dtype in (torch.float32, torch.bfloat16):
+            network = FrozenNetwork(TransformersEncoder(name).network(), Job())
             with autocast(cpu, dtype):
                 found = network(torch.from_numpy(patches))
             print(f"{name}, {dtype}: lowest cosine {torch.cosine_similarity(found, expected).min():.5f}", flush=True)

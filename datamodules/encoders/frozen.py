@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from datamodules.encoders.network import PatchNetwork
+from datamodules.encoders.shortcuts import finish_only_class_token, fold_batch_norms
 from datamodules.encoders.winograd import use_winograd
 
 # Rough operations a second in half precision, of a core and of a GPU. A clock would choose anew after each restart.
 _CORE_SPEED, _GPU_SPEED = 2e11, 1e14
 _REPAYS_FROM_SECONDS = 200
-"""Compiling takes about half a minute, and saves a sixth of the time."""
+"""Compiling takes up to half a minute, which a gain of a sixth repays from this length."""
 _MOST_WINOGRAD_THREADS = 4
-"""Its many small steps share out less well than one convolution."""
+"""A cautious bound, since it has many small steps, and was timed on one and two threads only."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class FrozenNetwork:
     """It settles on its way at the first batch, which shows the precision and the size of the pictures."""
 
     def __init__(self, network: PatchNetwork, job: Job) -> None:
+        fold_batch_norms(network)
+        finish_only_class_token(network)
         self.network, self.job = network, job
         self._is_settled = False
         self._compiled: Callable[[Tensor], Tensor] | None = None

@@ -43,6 +43,45 @@ def test_winograd_leaves_other_convolutions(options):
     assert "forward" not in vars(layer)
 
 
+def with_trained_norms(network):
+    for layer in network.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            for values in (layer.weight, layer.bias, layer.running_mean, layer.running_var):
+                values.uniform_(0.5, 1.5)
+    return network
+
+
+VIT = {"img_size": 32, "patch_size": 8, "depth": 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "saves"),
+    [
+        ("test_resnet", {}, True),
+        ("resnet18", {}, True),
+        ("test_efficientnet", {}, False),
+        ("test_vit", {"model_args": VIT}, True),
+        ("test_vit", {"model_args": VIT | {"reg_tokens": 2, "init_values": 0.5}}, True),
+        ("test_vit", {"model_args": VIT | {"global_pool": "avg"}}, False),
+        ("test_vit", {"model_args": VIT, "pooling": "token_and_mean"}, False),
+    ],
+)
+def test_shortcuts_keep_the_features(name, options, saves):
+    def features_and_values_made(network):
+        sizes = []
+        with nn.modules.module.register_module_forward_hook(
+            lambda layer, _, made: sizes.append(made.numel() * isinstance(layer, nn.Linear | nn.BatchNorm2d))
+        ):
+            return network(PATCHES), sum(sizes)
+
+    torch.manual_seed(0)
+    network = with_trained_norms(TimmEncoder(name, "random", **options).network())
+    expected, before = features_and_values_made(network)
+    found, after = features_and_values_made(FrozenNetwork(network, Job()))
+    torch.testing.assert_close(found, expected, atol=1e-5 * expected.abs().max().item(), rtol=0)
+    assert (after < before) == saves
+
+
 @pytest.mark.parametrize("device", [slow("cpu"), pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_long_job_is_compiled_and_keeps_its_features(device):
     """The second network is built like the first, and must not get its weights."""
