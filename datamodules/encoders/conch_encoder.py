@@ -25,7 +25,7 @@ class ConchEncoder(Encoder):
         try:
             from conch.open_clip_custom import factory
         except ImportError as error:
-            install = "pip install git+https://github.com/mahmoodlab/CONCH.git"
+            install = "pip install --no-deps git+https://github.com/mahmoodlab/CONCH.git"
             raise UserError(f"CONCH needs its makers' package ({error}). Run: {install}") from error
         if (preset := self.preset) is None:
             raise UserError(f"ConchEncoder knows only the name conch, not {self.name}.")

@@ -8,6 +8,7 @@ import pytest
 import timm
 import torch
 import torchvision
+from PIL import Image
 from safetensors.torch import save_file
 from torch import nn
 
@@ -18,7 +19,7 @@ from datamodules.encoders.named import as_encoders
 from datamodules.encoders.presets import PRESETS
 from datamodules.slides.stain import Stain
 from datamodules.synthetic.painting import write_pyramid
-from tests.helpers import GLASS, PINK, canvas, corners, found, grid_of
+from tests.helpers import DARK, GLASS, PINK, canvas, corners, found, grid_of
 
 PATCHES = torch.randint(256, (2, 64, 64, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 UNIT = PATCHES.permute(0, 3, 1, 2) / 255
@@ -140,7 +141,8 @@ def test_conch_takes_its_image_tower_strictly(tmp_path, monkeypatch):
             assert images.shape[-1] == 448 and not normalize
             return self(images).mean((2, 3))
 
-    with pytest.raises(UserError, match="pip install git"):
+    monkeypatch.setitem(sys.modules, "conch.open_clip_custom", None)
+    with pytest.raises(UserError, match="pip install --no-deps git"):
         ConchEncoder().network()
     (tmp_path / "conch_ViT-B-16.json").write_text('{"width": 5, "custom_text": true}')
     factory = argparse.Namespace(CFG_DIR=tmp_path, CoCa=lambda width: argparse.Namespace(visual=Tower(3, width, 1)))
@@ -153,6 +155,23 @@ def test_conch_takes_its_image_tower_strictly(tmp_path, monkeypatch):
     torch.save({"visual.weight": saved["visual.weight"]}, file)
     with pytest.raises(UserError, match=r"visual\.bias"):
         ConchEncoder(weights=str(file)).network()
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_conch_gives_the_features_of_its_makers_package(tmp_path):
+    makers = pytest.importorskip("conch.open_clip_custom")
+    settings = json.loads((makers.factory.CFG_DIR / "conch_ViT-B-16.json").read_text())
+    del settings["custom_text"]
+    torch.manual_seed(1)
+    torch.save(makers.CoCa(**settings).state_dict(), file := tmp_path / "pytorch_model.bin")
+    model, preprocess = makers.create_model_from_pretrained("conch_ViT-B-16", str(file))
+    picture = canvas(512, (PINK, 0, 0, 400, 300), (DARK, 100, 200, 500, 500))
+    images = preprocess(Image.fromarray(picture))[None]
+    expected = model.eval().encode_image(images, proj_contrast=False, normalize=False)
+    features = ConchEncoder(weights=str(file)).network()(torch.from_numpy(picture)[None])
+    assert features.shape == (1, 512)
+    torch.testing.assert_close(features, expected, atol=0.02, rtol=0)
 
 
 def test_gated_weights_are_explained():
