@@ -69,8 +69,8 @@ class Dino(Pretrainer):
         **options: Any,
     ) -> list[View]:
         """`gaussian_blur` has a chance for each large view and one for the small ones. Only the second is solarised."""
-        view: Any = partial(View, cj_strength=0.5, cj_sat=0.4)
-        view = partial(view, **options)
+        colours: Any = {"cj_strength": 0.5, "cj_sat": 0.4}
+        view: Any = partial(View, **colours | options)
         if len(gaussian_blur) != 3:
             raise UserError(
                 "model.views.gaussian_blur needs three chances: for each large view, and for the small ones."

@@ -46,9 +46,9 @@ class Moco(Pretrainer):
         self.query = nn.Sequential(self.backbone, MoCoProjectionHead(width, width, _KEY_WIDTH))
         self.key = frozen_copy(self.query)
 
-    def make_views(self, min_scale: float = 0.2, **options: Any) -> list[View]:
+    def make_views(self, min_scale: float = 0.2, max_scale: float = 1.0, **options: Any) -> list[View]:
         colours: Any = {"cj_bright": 0.4, "cj_contrast": 0.4, "cj_sat": 0.4, "cj_hue": 0.1}
-        return [View(self.view_size, (min_scale, 1), **colours | options)] * 2
+        return [View(self.view_size, (min_scale, max_scale), **colours | options)] * 2
 
     def loss(self, views: list[Tensor]) -> Tensor:
         distributed = self.trainer.world_size > 1

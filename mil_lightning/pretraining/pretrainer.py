@@ -27,7 +27,7 @@ class Pretrainer(Model):
         optimizer: Any torch optimiser. Its learning rate is used as given, whatever the batch size.
         view_size: The side of a view in pixels.
         warmup: The share of the steps over which the learning rate rises from zero.
-        views: Changes to the method's views, by the names in its lightly transform, or `stain`.
+        views: Changes to the method's views, by the names in its lightly transform, `stain` or `max_scale`.
     """
 
     backbone: Any

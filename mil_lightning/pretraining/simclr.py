@@ -32,8 +32,8 @@ class Simclr(Pretrainer):
     def add_heads(self, width: int) -> None:
         self.head = SimCLRProjectionHead(width, width, 256, batch_norm=False)
 
-    def make_views(self, min_scale: float = 0.08, **options: Any) -> list[View]:
-        return [View(self.view_size, (min_scale, 1), **options)] * 2
+    def make_views(self, min_scale: float = 0.08, max_scale: float = 1.0, **options: Any) -> list[View]:
+        return [View(self.view_size, (min_scale, max_scale), **options)] * 2
 
     def loss(self, views: list[Tensor]) -> Tensor:
         return self.criterion(*self.head(self.backbone(torch.cat(views))).chunk(2))

@@ -74,3 +74,13 @@ def test_a_turn_by_any_angle_and_the_flips_move_the_pixels():
 def test_a_wrong_option_is_named(options):
     with pytest.raises(UserError, match=r"model\.views"):
         _ = Dino(views=options, prototypes=1).views
+
+
+@pytest.mark.parametrize("method", [Simclr, Moco])
+def test_max_scale_bounds_what_a_view_shows(method):
+    ramp = np.arange(100, dtype=np.uint8)
+    patch = np.dstack(np.broadcast_arrays(ramp[:, None], ramp, ramp))
+    options = {"min_scale": 0.1, "max_scale": 0.2, "cj_prob": 0, "random_gray_scale": 0, "gaussian_blur": 0}
+    view, rng = method(view_size=64, views=options).views[0], np.random.default_rng(0)
+    shares = [(np.ptp(view(patch, rng)[..., :2], (0, 1)) + 1.0).prod() / 100**2 for _ in range(200)]
+    assert (min(shares), max(shares)) == pytest.approx((0.1, 0.2), abs=0.01)

@@ -1,5 +1,4 @@
-# About ten minutes on a core, from random weights. It shows that a method learns; it makes no good encoder.
-# Colour is jittered lightly: so short a run cannot make up for unlearning it.
+# A short run on one core, from random weights. It shows that a method learns; it makes no good encoder.
 __include__: ../_cohort.yaml
 data:
   class_path: datamodules.PatchViews
