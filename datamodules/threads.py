@@ -11,6 +11,7 @@ from itertools import chain
 from typing import Any, TypeVar
 
 import joblib
+import torch
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -21,6 +22,16 @@ _END: Any = object()
 def granted_cores() -> int:
     """The cores that this process may use, which in a container or under a scheduler are fewer than the machine's."""
     return min(joblib.cpu_count(), int(os.environ.get("SLURM_CPUS_PER_TASK", sys.maxsize)))
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def prefetch(items: Iterator[T], ahead: int) -> Generator[T, None, None]:

@@ -1,6 +1,7 @@
 """The DataModule of one fold: its slides in, steps of bags out."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
@@ -19,7 +20,7 @@ from datamodules.features.source import FeatureSource
 from datamodules.ranges import NotNegative
 from datamodules.slide_data import SlideData, Steps
 from datamodules.study import Study
-from datamodules.threads import prefetch
+from datamodules.threads import prefetch, torch_threads
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class BagData(SlideData):
         self.split, self._fold, self.bag, self.cache_gb = split or Split(), fold, bag, cache_gb
         self._cache = BagCache(cache_gb * 2**30)
         self._trains_on_validation = False
-        self._threads_before: int | None = None
+        self._thread_limit: ExitStack | None = None
 
     def open_study(self, cohort: Cohort, source: FeatureSource) -> Study:
         study = Study.open(cohort, source, self.split)
@@ -162,15 +163,15 @@ class BagData(SlideData):
         """On stored features a Trainer gets only the useful threads, so that it rounds as `lightning run` does."""
         super().setup(stage)
         is_at_work = self.trainer is not None and self.trainer.state.status == "running"
-        if is_at_work and not self.trainable_encoders and self._threads_before is None:
-            self._threads_before = torch.get_num_threads()
-            torch.set_num_threads(useful_threads(self.study))
+        if is_at_work and not self.trainable_encoders and self._thread_limit is None:
+            self._thread_limit = ExitStack()
+            self._thread_limit.enter_context(torch_threads(useful_threads(self.study)))
 
     def teardown(self, stage: str) -> None:
         self._cache.on_gpu.clear()  # the next stage may need the room for an encoder
-        if self._threads_before is not None:
-            torch.set_num_threads(self._threads_before)
-            self._threads_before = None
+        if self._thread_limit is not None:
+            self._thread_limit.close()
+            self._thread_limit = None
 
     def on_exception(self, exception: BaseException) -> None:
         BagData.teardown(self, "")

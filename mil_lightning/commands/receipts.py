@@ -7,6 +7,7 @@ none of those has changed, and no file has come or gone.
 import hashlib
 import json
 import os
+import stat
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -80,7 +81,7 @@ def _stamps(roots: Sequence[str], without: Sequence[str]) -> Iterator[tuple]:
             continue
         try:
             found = os.stat(path)
-            if not os.path.isdir(path):
+            if not stat.S_ISDIR(found.st_mode):
                 yield path, found.st_size, found.st_mtime_ns, found.st_ctime_ns
             elif (real := os.path.realpath(path)) not in seen:  # links may lead in a circle
                 seen.add(real)

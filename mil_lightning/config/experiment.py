@@ -149,13 +149,14 @@ class Experiment:
         return self.plain() | {"output": None} == other.plain() | {"output": None}
 
     def on_one_node(self) -> "Experiment":
-        settings = self.settings.clone()
-        settings.trainer.num_nodes = 1
-        return Experiment(self.name, settings)
+        return self._with_trainer(num_nodes=1)
 
     def on_one_device(self, gpu: int | None) -> "Experiment":
+        return self._with_trainer(devices=1 if gpu is None else [gpu])
+
+    def _with_trainer(self, **values: Any) -> "Experiment":
         settings = self.settings.clone()
-        settings.trainer.devices = 1 if gpu is None else [gpu]
+        settings.trainer.update(Namespace(**values))
         return Experiment(self.name, settings)
 
     def make(self, section: str) -> Any:

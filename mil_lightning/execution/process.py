@@ -14,7 +14,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from datamodules import UserError
-from datamodules.threads import granted_cores
+from datamodules.threads import granted_cores, torch_threads
 from mil_lightning.execution.memory import keep_freed_memory
 
 TERMINATED = 128 + signal.SIGTERM
@@ -46,9 +46,8 @@ def tuned_process() -> Iterator[None]:
         undo.enter_context(warnings.catch_warnings())
         undo.enter_context(isolate_rng(include_cuda=False))
         undo.callback(_restore_environment, {name: os.environ.get(name) for name in _SET_BY_LIBRARIES})
-        if (threads := torch.get_num_threads()) > granted_cores():
-            undo.callback(torch.set_num_threads, threads)
-            torch.set_num_threads(granted_cores())
+        if torch.get_num_threads() > granted_cores():
+            undo.enter_context(torch_threads(granted_cores()))
         for name, level in _CHATTY.items():
             logger = logging.getLogger(name)
             undo.callback(_restore_level, logger, logger.level, level)

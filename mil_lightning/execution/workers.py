@@ -15,6 +15,7 @@ import torch
 from joblib.externals.loky.backend import get_context
 from threadpoolctl import threadpool_limits
 
+from datamodules.threads import torch_threads
 from mil_lightning.execution.process import tuned_process
 
 Seat = int | None
@@ -45,13 +46,8 @@ def run_on_seats(calls: Sequence[Call], seats: Sequence[Seat], threads: int) -> 
 
 @contextmanager
 def _limited_to(threads: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        with threadpool_limits(threads, "blas"):
-            yield
-    finally:
-        torch.set_num_threads(before)
+    with torch_threads(threads), threadpool_limits(threads, "blas"):
+        yield
 
 
 def _run_in_workers(left: dict[int, Call], seats: Sequence[Seat], threads: int) -> None:

@@ -25,6 +25,8 @@ def _table(stops: Mapping[float, tuple[int, ...]]) -> np.ndarray:
 
 COLOURS = {"probability": _table(_HOT), "attention": _table(_HOT), "evidence": _table(_SIGNED)}
 """256 × RGBA for each kind of heatmap."""
+TISSUE_PINK = (226, 180, 210)
+"""A legend's colours lie on this, as a heatmap's do on tissue."""
 
 
 class RangeFinder:

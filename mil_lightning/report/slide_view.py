@@ -8,7 +8,7 @@ import numpy as np
 
 from datamodules import Task
 from datamodules.slides.tiling import Grid
-from mil_lightning.report.colours import COLOURS, ColourScale, Ranges
+from mil_lightning.report.colours import COLOURS, TISSUE_PINK, ColourScale, Ranges
 from mil_lightning.report.heatmaps import Heatmap, Raster
 from mil_lightning.runs.prediction_table import as_cases, label_texts
 from mil_lightning.runs.slide_index import SlideRecord
@@ -57,7 +57,8 @@ def page_data(tables: Sequence[tuple[str, "pandas.DataFrame", Task]]) -> dict[st
         {"title": title, "predictionTitle": task.prediction_title, "rows": _rows(table, task)}
         for title, table, task in tables
     ]
-    return {"runs": runs, "colours": {kind: _packed(table, "u1") for kind, table in COLOURS.items()}}
+    colours = {kind: _packed(table, "u1") for kind, table in COLOURS.items()}
+    return {"runs": runs, "colours": colours, "tissuePink": TISSUE_PINK}
 
 
 def _rows(table: "pandas.DataFrame", task: Task) -> list[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Starts a run, and finishes it when its fits are done."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -7,6 +8,7 @@ from types import TracebackType
 from typing import Any
 
 from mil_lightning.config.experiment import Experiment
+from mil_lightning.execution.fit import Fit
 from mil_lightning.execution.jobs import submitted
 from mil_lightning.execution.ranks import is_secondary_node, on_devices
 from mil_lightning.execution.trainer import describe_devices
@@ -31,7 +33,6 @@ class Launch:
         self._held = ExitStack()
         self._unfinished: Run | None = None
         self._wait: Callable[[], list[Any]] = list
-        self.seating: Seating | None = None
 
     def __enter__(self) -> "Launch":
         return self
@@ -59,12 +60,16 @@ class Launch:
         run = run.with_features()
         folder.save_skipped(run.study.skipped)
         self._unfinished = run = run.recorded()
-        self.seating = run.seating
-        if self.seating is None:
-            while trials := run.trials():
-                with submitted(self.experiment, trials) as wait:
-                    wait()
-            self._wait = self._held.enter_context(submitted(self.experiment, run.fits()))
+        if run.seating is None:
+            self._wait = self._held.enter_context(submitted(self.experiment, _searched([run], self._train_and_wait)))
+
+    def _train_and_wait(self, fits: Sequence[Fit]) -> None:
+        with submitted(self.experiment, fits) as wait:
+            wait()
+
+    @property
+    def seating(self) -> Seating | None:
+        return None if self._unfinished is None else self._unfinished.seating
 
     @property
     def gains_by_waiting(self) -> bool:
@@ -74,8 +79,10 @@ class Launch:
     @staticmethod
     def finish_all(launches: Sequence["Launch"]) -> None:
         """Trains the models of all runs with the same seating side by side, and writes the runs' results."""
-        for seating in dict.fromkeys(each.seating for each in launches):
-            group = [each for each in launches if each.seating == seating]
+        groups = defaultdict(list)
+        for launch in launches:
+            groups[launch.seating].append(launch)
+        for seating, group in groups.items():
             if seating is not None:
                 _finish_side_by_side([each._unfinished for each in group if each._unfinished], seating)
             for each in group:
@@ -90,18 +97,22 @@ class Launch:
             print(Results(self.experiment.output), flush=True)
 
 
-def _finish_side_by_side(runs: Sequence[Run], seating: Seating) -> None:
+def _searched(runs: Sequence[Run], train: Callable[[Sequence[Fit]], None]) -> list[Fit]:
+    """Takes the runs through the rounds of their searches, and returns the fits that follow."""
     while trials := [trial for run in runs for trial in run.trials()]:
-        seating.train(trials)
-    seating.train([fit for run in runs for fit in run.fits()])
+        train(trials)
+    return [fit for run in runs for fit in run.fits()]
+
+
+def _finish_side_by_side(runs: Sequence[Run], seating: Seating) -> None:
+    seating.train(_searched(runs, seating.train))
     seating.report([partial(run.finish, []) for run in runs])
 
 
 def _train_on_secondary_node(run: Run) -> None:
-    if not (run.folder.resumes(run.experiment, run.inputs) and run.is_complete()):
-        run = run.with_features()
-        while trials := run.trials():
-            for trial in trials:
-                on_devices(run.experiment, trial)
-        for fit in run.fits():
+    def train(fits: Sequence[Fit]) -> None:
+        for fit in fits:
             on_devices(run.experiment, fit)
+
+    if not (run.folder.resumes(run.experiment, run.inputs) and run.is_complete()):
+        train(_searched([run.with_features()], train))

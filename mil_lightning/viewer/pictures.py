@@ -10,12 +10,12 @@ from PIL import Image, ImageDraw, ImageFont
 
 from datamodules.slides.patches import read_patches
 from datamodules.slides.reader import Reader
-from mil_lightning.report.colours import COLOURS, ColourScale
+from mil_lightning.report.colours import COLOURS, TISSUE_PINK, ColourScale
 from mil_lightning.report.heatmaps import Heatmap, Raster
 from mil_lightning.viewer.scored_slides import ScoredSlide
 
 _BLOCK, _MOST_READ_SIDE, _NARROWEST = 512, 4096, 600
-_OUTLINE, _PINK = (0, 0, 0), (226, 180, 210)
+_OUTLINE = (0, 0, 0)
 
 
 def read_whole(reader: Reader, width: int, height: int) -> np.ndarray:
@@ -65,7 +65,7 @@ def _draw_legend(page: Image.Image, top: int, unit: float, title: str, colours: 
     draw, font = ImageDraw.Draw(page), _font(unit)
     draw.text((unit, top + 0.6 * unit), title, "black", font)
     alpha = colours[:, 3:] / 255
-    bar = Image.fromarray((colours[:, :3] * alpha + np.array(_PINK) * (1 - alpha)).astype(np.uint8)[None])
+    bar = Image.fromarray((colours[:, :3] * alpha + np.array(TISSUE_PINK) * (1 - alpha)).astype(np.uint8)[None])
     page.paste(bar.resize((round(40 * unit), round(unit))), (round(unit), round(top + 2.3 * unit)))
     for place, text, anchor in zip((1, 21, 41), scale.ticks(), ("la", "ma", "ra"), strict=True):
         draw.text((place * unit, top + 3.6 * unit), text, "black", font, anchor)

@@ -1,5 +1,5 @@
 // One of a slide's heatmaps: its picture, its legend, and the value at a point.
-const [PINK, BARE] = ["rgb(226 180 210)", "#f2f3f5"];
+const BARE = "#f2f3f5";
 
 function unpack(text, Type) {
   const binary = atob(text);
@@ -49,7 +49,7 @@ class Heat {
     const strength = (level) => (this.kind === "evidence" ? Math.abs(level / 127.5 - 1) : level / 255);
     const context = canvas.getContext("2d");
     context.globalAlpha = 1;
-    context.fillStyle = onTissue ? PINK : BARE;
+    context.fillStyle = onTissue ? `rgb(${data.tissuePink})` : BARE;
     context.fillRect(0, 0, 256, 1);
     context.globalAlpha = opacity;
     context.drawImage(asCanvas(this.colours.map((colour, level) => (strength(level) < threshold ? 0 : colour)), 256), 0, 0);
