@@ -12,7 +12,7 @@ from mil_lightning import baselines, run
 from mil_lightning.baselines.ibmil import Deconfounded
 from mil_lightning.config.experiment_files import SHIPPED
 from mil_lightning.models.standardize import Standardize
-from tests.helpers import BINARY, TASKS, experiment_file, random_bag, spy
+from tests.helpers import BINARY, TASKS, experiment_file, random_bag, slow, spy
 from vino_lightning import VinoNetwork
 
 METHODS = {
@@ -76,7 +76,12 @@ def test_the_gradient_in_bfloat16_follows_that_in_float32(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["mean", "max", "loss_attention", "chikontwe", "dsmil", "transmil", "dtfd", "ibmil", "clam_mb", "acmil", "rtfm"],
+    [
+        "mean",
+        "dtfd",
+        "ibmil",
+        *map(slow, ["max", "loss_attention", "chikontwe", "dsmil", "transmil", "clam_mb", "acmil", "rtfm"]),
+    ],
 )
 def test_every_method_trains_end_to_end_unchanged(painted, tmp_path, name):
     file = experiment_file(tmp_path, painted, "PatchClips")

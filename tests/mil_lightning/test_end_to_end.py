@@ -91,6 +91,7 @@ def test_two_ranks_equal_one_process_that_accumulates(painted, tmp_path, acceler
     np.testing.assert_allclose(together.p_tumor, alone.predictions.p_tumor, atol=100 * tolerance)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_result(painted, tmp_path):
     settings = QUICK | {"trainer.max_epochs": 2, "split.method": "kfold", "split.folds": 2, "model.select": "last"}
     file = experiment_file(tmp_path / "killed", painted, "PatchClips")
