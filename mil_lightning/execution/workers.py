@@ -27,7 +27,19 @@ _work: tuple[dict[int, Call], Seat, int]
 
 def can_fork(seats: Sequence[Seat]) -> bool:
     """A fork starts at once, and shares its parent's memory. CUDA does not survive one, and any Trainer touches it."""
-    return sys.platform == "linux" and seats[0] is None and not torch.cuda.is_available()
+    return sys.platform == "linux" and seats[0] is None and not torch.cuda.is_available() and _a_fork_can_train()
+
+
+def _a_fork_can_train() -> bool:
+    """Autograd refuses in a fork once it has started threads, as it does after `torch.compile`. Only a trial tells."""
+    if (child := os.fork()) == 0:
+        try:
+            with torch.enable_grad():
+                torch.ones((), requires_grad=True).backward()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return os.waitpid(child, 0)[1] == 0
 
 
 def run_on_seats(calls: Sequence[Call], seats: Sequence[Seat], threads: int) -> None:

@@ -34,7 +34,7 @@ def test_training_the_encoder_solves_what_a_frozen_one_cannot(tmp_path, side, me
     encoder = {"class_path": "datamodules.TimmEncoder", "init_args": {"name": "test_resnet", "weights": str(blind)}}
     settings = method | {"data.encoders": [encoder], "trainer.max_epochs": 8, "trainer.precision": 32}
     frozen = run(experiment_file(tmp_path / "frozen", tmp_path), settings)
-    settings |= {"model.end_to_end": {"frozen_epochs": 2, "encoder_lr": 1e-3, "samples": 8}, "model.select": "loss"}
+    settings |= {"model.end_to_end": {"frozen_epochs": 2, "encoder_lr": 3e-3, "samples": 8}, "model.select": "loss"}
     trained = run(experiment_file(tmp_path / "trained", tmp_path, "PatchClips"), settings)
     assert frozen.metrics["slide"]["auroc"] < 0.75 and trained.metrics["slide"]["auroc"] > 0.95
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 import time
 from contextlib import suppress
 from functools import partial
@@ -125,3 +126,20 @@ def test_workers_end_with_the_command(painted, tmp_path, sent):
         command.send_signal(sent)
         _, errors = command.communicate(timeout=60)  # the workers hold the pipe too
     assert command.returncode == (130 if sent == signal.SIGINT else -9) and "Traceback" not in errors
+
+
+def test_workers_still_train_after_this_process_has_compiled_and_trained():
+    script = """
+import torch
+from mil_lightning.execution.workers import can_fork, run_on_seats
+
+def train(seat):
+    torch.ones((), requires_grad=True).backward()
+
+assert can_fork([None]) != torch.cuda.is_available()
+torch.compile(lambda values: values + 1, backend="eager")(torch.ones(2))
+train(None)
+run_on_seats([train, train], [None, None], 1)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, ""), result.stderr
