@@ -3,6 +3,7 @@
 import argparse
 import time
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,8 @@ class Bench:
         data = PatchClips(tiling=tiling, encoders=[encoder], store=str(WORK / "store"))
         self.source = data.feature_source()
         self.slides = self.source.identify([Slide("slide", "patient", ("tumor",), path=path)]).slides
-        self.source.find_patches(self.slides)
+        with redirect_stdout(None):  # its progress would break the table
+            self.source.find_patches(self.slides)
         self.data = on_fold(data, self.source, Fold("", self.slides, [], []), TASK)
         self.encoder, self.aggregator = encoder.network().to(device), VinoNetwork(512, TASK).to(device)
         self.optimizer = torch.optim.Adam([*self.encoder.parameters(), *self.aggregator.parameters()], 1e-5, fused=True)

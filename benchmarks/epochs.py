@@ -53,7 +53,8 @@ def our_epoch(name: str, data: FeatureBags, slides: list[Slide], precision: int 
     """Seconds per bag, through the Trainer."""
     model, clock = Mil(METHODS[name]), Clock()
     data = on_fold(data, data.feature_source(precision), Fold("fold", slides, slides[:1], []), TASK)
-    trainer = make_trainer(Experiment.load("demo"), [clock], max_epochs=1, limit_val_batches=0, accelerator="cpu")
+    options = {"max_epochs": 1, "limit_val_batches": 0, "accelerator": "cpu", "enable_progress_bar": False}
+    trainer = make_trainer(Experiment.load("demo"), [clock], **options)
     trainer.fit(model, datamodule=data)
     return clock.seconds / len(slides)
 
